@@ -1,0 +1,79 @@
+"""Time per training step: sparkgap against stock Lightning on XLA's CPU backend, each in a process of its own.
+
+The figure is the median over 80 steps, less 8 of warm-up. The loss is read after every step, so queued work counts.
+Exits with 1 if the final losses disagree or a target is missed.
+"""
+
+import argparse
+import json
+import math
+import statistics
+import subprocess
+import sys
+import time
+from itertools import pairwise
+from typing import Any
+
+import contenders
+import lightning as L
+from workloads import NAMES, Workload
+
+STEPS, WARM_UP = 80, 8
+TARGETS = {"mlp": 4.0, "deep": 12.0, "gpt": 2.2, "cnn": 2.7}
+LOSS_TOLERANCE = 1e-3
+
+
+class Clock(L.Callback):
+    def __init__(self) -> None:
+        self.times: list[float] = []
+        self.loss = math.nan
+
+    def on_train_batch_end(self, trainer: L.Trainer, module: L.LightningModule, outputs: Any, *_: Any) -> None:
+        self.loss = outputs["loss"].item()
+        self.times.append(time.perf_counter())
+
+
+def measure(contender: str, workload: str) -> dict[str, float]:
+    clock = Clock()
+    contenders.trainer(contender, clock).fit(Workload(workload, STEPS))
+    steps = [end - start for start, end in pairwise(clock.times[WARM_UP - 1 :])]
+    return {"ms": 1000 * statistics.median(steps), "loss": clock.loss}
+
+
+def measure_in_child(contender: str, workload: str) -> dict[str, float]:
+    command = [sys.executable, __file__, workload, "--only", contender]
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()[-1])
+
+
+def compare(workloads: list[str]) -> bool:
+    print(f"{'workload':<10}{'stock ms':>10}{'sparkgap ms':>13}{'ratio':>8}{'target':>8}{'stock loss':>12}{'loss':>10}")
+    passed = True
+    for workload in workloads:
+        stock, ours = (measure_in_child(contender, workload) for contender in ("stock", "sparkgap"))
+        ratio = stock["ms"] / ours["ms"]
+        faults = [] if ratio >= TARGETS[workload] else ["TOO SLOW"]
+        if not math.isclose(stock["loss"], ours["loss"], rel_tol=LOSS_TOLERANCE, abs_tol=LOSS_TOLERANCE):
+            faults.append("LOSSES DIFFER")
+        passed &= not faults
+        print(
+            f"{workload:<10}{stock['ms']:>10.1f}{ours['ms']:>13.1f}{ratio:>7.1f}x{TARGETS[workload]:>7.1f}x"
+            f"{stock['loss']:>12.4f}{ours['loss']:>10.4f}  {', '.join(faults)}".rstrip(),
+            flush=True,
+        )
+    return passed
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=NAMES, help=f"any of {', '.join(NAMES)}")
+    parser.add_argument("--only", choices=("sparkgap", "stock", "cpu"), help="measure one contender in this process")
+    arguments = parser.parse_args()
+    if arguments.only:
+        for workload in arguments.workloads:
+            print(json.dumps(measure(arguments.only, workload)))
+        return 0
+    return 0 if compare(arguments.workloads) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

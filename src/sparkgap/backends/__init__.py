@@ -1,0 +1,1 @@
+"""Devices. Vendor libraries are imported in this package and nowhere else."""

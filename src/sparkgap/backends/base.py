@@ -1,0 +1,101 @@
+"""What the rest of sparkgap may ask of a device."""
+
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+TensorFunction = Callable[[Sequence[Tensor]], Sequence[Tensor | None]]
+"""Takes tensors, may change them in place, and returns tensors."""
+
+
+class HostRoundTrip(Exception):
+    """A function needs a device value on the host, so it cannot be one device program."""
+
+
+class Rehearsal(NamedTuple):
+    """What a function does, learnt without running it on real data."""
+
+    returned: list[bool]
+    """For each output, whether it is a tensor rather than None."""
+    mutated: list[int]
+    """The positions of the inputs that change in place."""
+
+
+class Memory(NamedTuple):
+    """Memory figures in bytes."""
+
+    used: int
+    peak: int
+    free: int
+    limit: int
+    of_host: bool
+    """Whether these describe the host, because the device keeps no figures."""
+
+
+class Runtime(Protocol):
+    """One started device that records operations and runs them later."""
+
+    device: torch.device
+
+    def activated(self, debug: bool = False) -> AbstractContextManager[None]:
+        """Put the process in the state that this device needs, and restore it afterwards."""
+
+    def cut(self) -> None:
+        """Start all recorded work, so that the next operation begins a new graph."""
+
+    def compiles(self) -> int:
+        """Count the programs compiled while this runtime was active."""
+
+    def upload(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Copy host tensors to the device in one call."""
+
+    def download(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Copy device tensors to the host in one call."""
+
+    def placeholder(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Make a tensor without data, which must not be read before `fill`."""
+
+    def fill(self, target: Tensor, value: Tensor) -> None:
+        """Hand `value`'s data to `target` and its views, without a copy."""
+
+    def rehearse(self, function: TensorFunction, inputs: Sequence[Tensor]) -> Rehearsal:
+        """Trace `function` on stand-ins for `inputs`. Raises HostRoundTrip."""
+
+    def on_device_only(self) -> AbstractContextManager[None]:
+        """Raise HostRoundTrip after a block that computed anything on the host."""
+
+    def compile(self, function: TensorFunction, inputs: Sequence[Tensor], keep: Collection[int] = ()) -> TensorFunction:
+        """Compile `function` for tensors shaped like `inputs`, which are left as they are.
+
+        Calling the result has the effect of calling `function`; it uploads host tensors that it is given. Inputs that
+        change in place donate their buffers, except at the positions in `keep`.
+        """
+
+
+class Backend(Protocol):
+    """A family of devices. Only `start` and `memory` may claim one."""
+
+    name: str
+    device_type: str
+
+    def load(self) -> None:
+        """Import the vendor's library, or raise an error that names the fix."""
+
+    def require(self) -> None:
+        """Raise an error that names the fix, unless a device can be started."""
+
+    def count(self) -> int:
+        """Count this host's devices. Never raises."""
+
+    def kind(self) -> str:
+        """Name the hardware, for people to read."""
+
+    def start(self, index: int) -> Runtime: ...
+
+    def memory(self, device: torch.device) -> Memory: ...
+
+    def compiles(self) -> int:
+        """Count the programs that this process has compiled."""

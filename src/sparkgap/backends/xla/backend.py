@@ -1,0 +1,129 @@
+"""Find and count XLA devices without claiming one."""
+
+import os
+from contextlib import suppress
+
+import psutil
+import torch
+
+from sparkgap.backends.base import Memory, Runtime
+from sparkgap.backends.xla import loader
+
+_DTYPE_SWITCHES = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16", "XLA_USE_F16", "XLA_USE_FP16", "XLA_DOWNCAST_FP16")
+
+
+class XLABackend:
+    """Whichever PJRT device torch_xla selects."""
+
+    name = "xla"
+    device_type = "xla"
+
+    def load(self) -> None:
+        loader.load()
+
+    def require(self) -> None:
+        self.load()
+        from sparkgap.backends.xla import private
+
+        if self.kind() == "TPU":
+            if not private.tpu_chips():
+                raise RuntimeError(
+                    "PJRT_DEVICE='TPU', but no TPU chip is attached to this host. "
+                    "Unset PJRT_DEVICE to train on XLA's CPU backend."
+                )
+            if not private.has_libtpu():
+                raise RuntimeError("A TPU is attached, but libtpu is missing. Install sparkgap's `tpu` extra.")
+        for name in _DTYPE_SWITCHES:
+            if _is_on(name):
+                raise RuntimeError(
+                    f"{name}={os.environ[name]!r} makes torch_xla store float32 tensors in 16 bits without showing it. "
+                    "Unset it, and pass Trainer(precision='bf16-true') or 'bf16-mixed'."
+                )
+        if _is_on("XLA_DISABLE_FUNCTIONALIZATION"):
+            raise RuntimeError(
+                f"XLA_DISABLE_FUNCTIONALIZATION={os.environ['XLA_DISABLE_FUNCTIONALIZATION']!r} changes how views "
+                "follow their tensors, which sparkgap relies on. Unset it."
+            )
+        if private.runtime.is_spmd():
+            raise RuntimeError(
+                "This process uses torch_xla's SPMD mode, in which one device cannot be addressed. "
+                "Remove the call to use_spmd() and unset XLA_USE_SPMD, or train in a new process."
+            )
+
+    def count(self) -> int:
+        try:
+            self.load()
+            return self._count()
+        except Exception:  # `require` reports the cause to whoever asks for a device.
+            return 0
+
+    def _count(self) -> int:
+        from sparkgap.backends.xla import private
+
+        if private.runtime_is_started():
+            return int(private.runtime.addressable_runtime_device_count())
+        if self.kind() == "CPU":
+            return int(os.environ.get("CPU_NUM_DEVICES") or 1)
+        return private.tpu_devices() if self.kind() == "TPU" else private.plugin_devices()
+
+    def kind(self) -> str:
+        from sparkgap.backends.xla import private
+
+        return str(private.runtime.device_type())
+
+    def start(self, index: int) -> Runtime:
+        self.require()
+        from sparkgap.backends.xla.runtime import XLARuntime
+
+        return XLARuntime(index)
+
+    def memory(self, device: torch.device) -> Memory:
+        self.require()
+        import torch_xla.core.xla_model as xm
+
+        with suppress(RuntimeError, KeyError):  # The CPU backend and some plug-ins keep no allocator statistics.
+            info = xm.get_memory_info(device)
+            used, limit = info["bytes_used"], info["bytes_limit"]
+            return Memory(used, info["peak_bytes_used"], limit - used, limit, of_host=False)
+        return _host_memory()
+
+    def compiles(self) -> int:
+        from sparkgap.backends.xla import private
+
+        return private.compile_count()
+
+
+class TPUBackend(XLABackend):
+    """XLA on TPU chips, and on nothing else."""
+
+    name = "tpu"
+
+    def require(self) -> None:
+        super().require()
+        from sparkgap.backends.xla import private
+
+        if not private.tpu_chips():
+            raise RuntimeError("No TPU chip is attached to this host. Use XLAAccelerator to train without one.")
+        if self.kind() != "TPU":
+            raise RuntimeError(
+                f"A TPU is attached, but torch_xla has selected PJRT_DEVICE={self.kind()!r}. "
+                "Install sparkgap's `tpu` extra, which brings libtpu, and set PJRT_DEVICE=TPU."
+            )
+
+    def _count(self) -> int:
+        from sparkgap.backends.xla import private
+
+        return super()._count() if self.kind() == "TPU" else private.tpu_devices()
+
+
+def _is_on(name: str) -> bool:
+    return os.environ.get(name, "").lower() not in ("", "0", "false")
+
+
+def _host_memory() -> Memory:
+    import resource
+
+    host = psutil.virtual_memory()
+    used = psutil.Process().memory_info().rss
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024  # Linux counts it in KiB.
+    return Memory(used, max(used, peak), host.available, host.total, of_host=True)

@@ -1,0 +1,79 @@
+"""Kernels that replace torch_xla's where those differ from the CPU's. They are in force only during a run."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparkgap import torch_private
+
+
+@contextmanager
+def corrected_kernels() -> Iterator[None]:
+    with torch_private.scoped_kernels() as library:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
+            library.impl("batch_norm", _batch_norm, "AutogradXLA")
+            _separate_copies(library)
+        yield
+
+
+def _batch_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+    cudnn_enabled: bool,
+) -> Tensor:
+    """torch_xla's keeps a biased running variance, gives wrong gradients in eval mode, and rejects mixed dtypes."""
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    per_channel = [1, -1] + [1] * (x.dim() - 2)
+    if training:
+        others = [0, *range(2, x.dim())]
+        mean = wide.mean(others)
+        centred = wide - mean.view(per_channel)
+        variance = (centred * centred).mean(others)
+        if running_mean is not None and running_var is not None:
+            samples = x.numel() // x.shape[1]
+            with torch.no_grad():
+                running_mean.copy_(running_mean + momentum * (mean - running_mean))
+                running_var.copy_(running_var + momentum * (variance * (samples / (samples - 1)) - running_var))
+    elif running_mean is None or running_var is None:
+        raise RuntimeError("Batch norm needs running_mean and running_var in evaluation mode.")
+    else:
+        centred = wide - running_mean.view(per_channel)
+        variance = running_var.to(wide.dtype)
+    scale = torch.rsqrt(variance + eps)
+    result = centred * (scale if weight is None else scale * weight).view(per_channel)
+    return (result if bias is None else result + bias.view(per_channel)).to(x.dtype)
+
+
+def _separate_copies(library: torch.library.Library) -> None:
+    """Give every copy a buffer of its own.
+
+    torch_xla lets `a.copy_(b)` and `b.to(copy=True)` share b's buffer. The next in-place update of either tensor
+    donates that buffer, which deletes the other. Passing the source through a reshape makes the copy a computation.
+    """
+    stock_copy = torch.library.get_kernel("aten::copy", "XLA")
+    stock_to_copy = torch.library.get_kernel("aten::_to_copy", "XLA")
+
+    def copy(keys: Any, target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
+        if source.is_xla and target.is_xla:
+            source = torch.view_copy(source, source.shape)
+        return stock_copy.call_boxed(keys, target, source, non_blocking)
+
+    def to_copy(keys: Any, source: Tensor, **options: Any) -> Any:
+        stays = (options.get("device") or source.device).type == "xla"
+        if source.is_xla and stays and options.get("dtype") in (None, source.dtype):
+            source = torch.view_copy(source, source.shape)
+        return stock_to_copy.call_boxed(keys, source, **options)
+
+    library.impl("copy", copy, "XLA", with_keyset=True)
+    library.impl("_to_copy", to_copy, "XLA", with_keyset=True)

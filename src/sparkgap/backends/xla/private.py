@@ -1,0 +1,123 @@
+"""Every private name of torch_xla that sparkgap uses. tests/test_contracts.py pins their behaviour."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+import torch_xla
+from torch import Tensor
+from torch_xla import runtime
+from torch_xla._internal import tpu
+from torch_xla.debug import metrics
+from torch_xla.experimental import plugins
+
+__all__ = ["runtime"]
+
+_C = torch_xla._XLAC
+
+tensor_id = _C._xla_get_tensor_id
+"""A number that is never reused, and that changes with most in-place updates."""
+value_id = _C._unique_id_for_ir_and_data
+"""The address of a tensor's graph node. It changes with every in-place update, and is reused once freed."""
+buffer_ids = _C._get_tensors_handle
+is_pending = _C._check_tensor_need_materialization
+replace = _C._replace_xla_tensor
+"""Point a tensor at another one's data. Its views do not notice."""
+run_cached = _C._run_cached_graph
+SEED_ID: int = _C._get_seed_info_id()
+
+
+def tpu_chips() -> int:
+    """Count chips on the PCI bus, without the network."""
+    return int(tpu.num_available_chips())
+
+
+def tpu_devices() -> int:
+    chips = tpu_chips()
+    if not chips:
+        return 0
+    try:
+        # The cores per chip follow from the TPU version, which a TPU VM has from its metadata host.
+        return int(tpu.num_available_devices())
+    except (OSError, TypeError, KeyError):
+        return chips
+
+
+def has_libtpu() -> bool:
+    return bool(torch_xla._found_libtpu)
+
+
+def plugin_devices() -> int:
+    """Ask the selected PJRT plug-in for its chips. A library that is loaded by path has no way to say."""
+    if runtime.device_type() not in plugins._plugin_registry:
+        return 1
+    with mock.patch.dict(os.environ):  # Neuron's count also configures a multi-process launch.
+        return int(plugins.default().physical_chip_count())
+
+
+def runtime_is_started() -> bool:
+    return bool(_C._xla_runtime_is_initialized())
+
+
+def has_compiled() -> bool:
+    return bool(_C._xla_computation_cache_is_initialized())
+
+
+def compile_count() -> int:
+    return metrics.counter_value("UncachedCompile") or 0
+
+
+def host_operations() -> dict[str, int]:
+    """Count what was computed on the host, by operator, and the copies to the host."""
+    counts = {name: metrics.counter_value(name) or 0 for name in metrics.executed_fallback_ops()}
+    transfers = metrics.metric_data("TransferFromDeviceTime")
+    return {**counts, "a copy to the host": transfers[0] if transfers else 0}
+
+
+@contextmanager
+def matmul_precision(name: str) -> Iterator[None]:
+    previous = _C._xla_get_mat_mul_precision()
+    _C._xla_set_mat_mul_precision(name)
+    try:
+        yield
+    finally:
+        _C._xla_set_mat_mul_precision(previous)
+
+
+def upload(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
+    return list(_C._xla_tensors_from_aten(tensors, [str(device)] * len(tensors)))
+
+
+def download(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return list(_C._xla_get_cpu_tensors(tensors))
+
+
+def graph_inputs(outputs: Sequence[Tensor]) -> list[tuple[int, Tensor]]:
+    """List the parameters of the graph behind `outputs`, in order, each with the id of its tensor."""
+    return list(zip(*_C._get_tensors_xla_device_data_node(outputs), strict=True))
+
+
+def compile_graph(outputs: Sequence[Tensor], donors: Sequence[Tensor]) -> bytes:
+    """Compile the graph behind `outputs` into torch_xla's cache without running it, and return its key."""
+    for donor in donors:
+        if not _C._set_buffer_donation(donor, True):
+            raise RuntimeError("A tensor that should be an input of the program is a constant of it.")
+    previous = _C._xla_get_enable_alias_with_buffer_donor_config()
+    _C._xla_set_enable_alias_with_buffer_donor_config(True)
+    try:
+        key = _C._get_graph_hash(outputs)
+        _C._xla_warm_up_cache(outputs, [])
+    finally:
+        _C._xla_set_enable_alias_with_buffer_donor_config(previous)
+    return bytes(key)
+
+
+def is_eviction(error: RuntimeError) -> bool:
+    return "Failed to get computation by hash" in str(error)
+
+
+def discard_pending(device: torch.device) -> None:
+    """Drop all recorded work. The tensors that were waiting for it become unreadable."""
+    _C._clear_pending_irs(str(device))

@@ -1,0 +1,115 @@
+"""Compile a function of tensors into one XLA program, and run it without tracing."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from sparkgap.backends.base import Rehearsal, TensorFunction
+from sparkgap.backends.xla import private
+
+if TYPE_CHECKING:
+    from sparkgap.backends.xla.runtime import XLARuntime
+
+
+def rehearse(runtime: "XLARuntime", function: TensorFunction, inputs: Sequence[Tensor]) -> Rehearsal:
+    # Lazy zeros take no memory. Placeholders would not do here: reading one aborts the process.
+    with runtime.scratch_graph(), runtime.on_device_only():
+        zeros = [torch.zeros(tensor.shape, dtype=tensor.dtype, device=runtime.device) for tensor in inputs]
+        outputs, mutated, _ = _trace(function, zeros)
+        return Rehearsal([output is not None for output in outputs], mutated)
+
+
+def _trace(function: TensorFunction, inputs: list[Tensor]) -> tuple[Sequence[Tensor | None], list[int], list[Tensor]]:
+    """Call `function`, and return its outputs, the positions that it changed, and the inputs as they were."""
+    # The clones keep the inputs' graph nodes alive, so that no new node can take the address of one.
+    originals = [tensor.clone() for tensor in inputs]
+    before = [private.value_id(tensor) for tensor in inputs]
+    outputs = function(inputs)
+    mutated = [position for position, tensor in enumerate(inputs) if private.value_id(tensor) != before[position]]
+    for position in mutated:
+        if (inputs[position].shape, inputs[position].dtype) != (originals[position].shape, originals[position].dtype):
+            raise RuntimeError("a tensor changes its shape or dtype in place")
+    return outputs, mutated, originals
+
+
+class XLAProgram:
+    """A compiled function. It is traced on placeholders, so no value of an input can become a constant."""
+
+    def __init__(
+        self, runtime: "XLARuntime", function: TensorFunction, inputs: Sequence[Tensor], keep: Collection[int]
+    ) -> None:
+        self._runtime = runtime
+        self._function = function
+        self._keep = keep
+        self._compile(inputs)
+
+    def _compile(self, inputs: Sequence[Tensor]) -> None:
+        with self._runtime.scratch_graph():
+            placeholders = [self._runtime.placeholder(tensor.shape, tensor.dtype) for tensor in inputs]
+            positions = {private.tensor_id(tensor): position for position, tensor in enumerate(placeholders)}
+            outputs, self._mutated, originals = _trace(self._function, placeholders)
+            self._returned = [output is not None for output in outputs]
+            # torch_xla drops a result that repeats another or an input, unless it is a clone.
+            results = [placeholders[position] for position in self._mutated] + [o for o in outputs if o is not None]
+            results = [result.detach().clone() for result in results]
+            # Scalars of equal value share one buffer through torch_xla's cache, so they are never donated.
+            self._donated = [p for p in self._mutated if p not in self._keep and inputs[p].dim() > 0]
+
+            # An argument is an input, a constant of the trace, or the seed. They are gathered from one such list.
+            self._constants: list[Tensor] = []
+            self._arguments: list[int] = []
+            self._is_random = False
+            for identifier, value in private.graph_inputs(results):
+                if identifier in positions:
+                    self._arguments.append(positions[identifier])
+                elif identifier == private.SEED_ID:
+                    self._is_random = True
+                    self._arguments.append(-1)
+                else:
+                    self._arguments.append(len(inputs) + len(self._constants))
+                    self._constants.append(value)
+            self._on_device = [position for position, tensor in enumerate(inputs) if tensor.is_xla]
+            donors = [originals[position] for position in self._donated]
+            self._key = private.compile_graph(results, donors) if results else None
+
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor | None]:
+        if self._key is None:
+            return [None] * len(self._returned)
+        values = [*self._ready(inputs), *self._constants]
+        if self._is_random:
+            values.append(self._runtime.seeds.draw())
+        arguments = [values[position] for position in self._arguments]
+        try:
+            results = private.run_cached(self._key, arguments)
+        except RuntimeError as error:
+            if not private.is_eviction(error):
+                raise
+            self._compile(inputs)
+            results = private.run_cached(self._key, arguments)
+        fill = self._runtime.fill
+        for position, result in zip(self._mutated, results, strict=False):
+            fill(inputs[position], result)
+        outputs = iter(results[len(self._mutated) :])
+        return [next(outputs) if returned else None for returned in self._returned]
+
+    def _ready(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Return the inputs, computed, and such that nothing else depends on a buffer that is about to be donated."""
+        on_device = [inputs[position] for position in self._on_device]
+        # Asking also brings views up to date, which records work for the cut.
+        if any(private.is_pending(on_device)) or self._donated:
+            self._runtime.cut()
+        if not self._donated:
+            return inputs
+        buffers = private.buffer_ids(on_device)
+        if len(set(buffers)) == len(buffers):
+            return inputs
+        # XLA refuses a donated buffer that is also another argument.
+        uses, separate = Counter(buffers), list(inputs)
+        for position, buffer in zip(self._on_device, buffers, strict=True):
+            if uses[buffer] > 1 and position in self._donated:
+                separate[position] = inputs[position].detach().clone()
+        self._runtime.cut()
+        return separate

@@ -1,0 +1,109 @@
+"""One started XLA device."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+import torch
+import torch_xla
+from torch import Tensor
+from torch_xla.core.xla_builder import create_placeholder_tensor
+
+from sparkgap import torch_private
+from sparkgap.backends.base import HostRoundTrip, Rehearsal, TensorFunction
+from sparkgap.backends.xla import analysis, kernels, private, program
+from sparkgap.backends.xla.seeds import Seeds
+
+# By default a TPU multiplies float32 matrices in bfloat16. torch's own setting decides instead.
+_MATMUL_PRECISION = {"highest": "highest", "high": "high", "medium": "default"}
+
+
+class XLARuntime:
+    """Implements `Runtime` on torch_xla's lazy tensors."""
+
+    def __init__(self, index: int) -> None:
+        devices = torch_xla.devices()
+        if index >= len(devices):
+            raise RuntimeError(
+                f"xla:{index} does not exist: the runtime gave this process {len(devices)} device(s). "
+                f"Pass an index up to {len(devices) - 1}."
+            )
+        self.device: torch.device = devices[index]
+        self.seeds = Seeds(self.device)
+        self._compiles = 0
+        self._counter = private.compile_count()
+        self._on_compile: Callable[[int], None] | None = None
+
+    @contextmanager
+    def activated(self, debug: bool = False) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.callback(torch_xla.device, torch_xla.device().index)
+            torch_xla.device(self.device.index)
+            # Autograd sizes its device queues at a process's first backward pass, and has none for XLA if that came
+            # before XLA started. On the calling thread it needs none.
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            stack.enter_context(private.matmul_precision(_MATMUL_PRECISION[torch.get_float32_matmul_precision()]))
+            stack.enter_context(kernels.corrected_kernels())
+            stack.enter_context(torch_private.on_manual_seed(self.seeds.restart))
+            if debug:
+                self._on_compile = stack.enter_context(analysis.analysing())
+            self.seeds.renew()
+            stack.callback(self.seeds.settle)
+            yield
+
+    def cut(self) -> None:
+        self.seeds.settle()
+        torch_xla.sync(reset_scope=False)
+        self.seeds.renew()
+        self.compiles()
+
+    def compiles(self) -> int:
+        counter = private.compile_count()
+        # Users may clear torch_xla's counters at any time.
+        new = counter - self._counter if counter >= self._counter else counter
+        self._counter = counter
+        self._compiles += new
+        if new and self._on_compile:
+            self._on_compile(new)
+        return self._compiles
+
+    def upload(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return private.upload([tensor.detach() for tensor in tensors], self.device)
+
+    def download(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return private.download([tensor.detach() if tensor.requires_grad else tensor for tensor in tensors])
+
+    def placeholder(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return create_placeholder_tensor(tuple(shape), dtype)
+
+    @staticmethod
+    def fill(target: Tensor, value: Tensor) -> None:
+        private.replace(target, value)
+        torch_private.announce_update(target)
+
+    def rehearse(self, function: TensorFunction, inputs: Sequence[Tensor]) -> Rehearsal:
+        return program.rehearse(self, function, inputs)
+
+    def compile(self, function: TensorFunction, inputs: Sequence[Tensor], keep: Collection[int] = ()) -> TensorFunction:
+        return program.XLAProgram(self, function, inputs, keep)
+
+    @contextmanager
+    def on_device_only(self) -> Iterator[None]:
+        before = private.host_operations()
+        yield
+        used = [name for name, count in private.host_operations().items() if count != before.get(name, 0)]
+        if used:
+            raise HostRoundTrip(used[0])
+
+    @contextmanager
+    def scratch_graph(self) -> Iterator[None]:
+        """Trace without consequences: nothing recorded in the block ever runs, and no random number is spent."""
+        self.cut()
+        host_state = torch.get_rng_state()
+        try:
+            yield
+            if not torch.equal(host_state, torch.get_rng_state()):
+                raise HostRoundTrip("a random number generator")
+        finally:
+            private.discard_pending(self.device)
+            torch.set_rng_state(host_state)
+            self.seeds.renew()

@@ -1,0 +1,48 @@
+"""Find user code that Lightning calls in the middle of a step, where Dynamo does not see it."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from .namespace import Callback, LightningModule, Trainer
+from .precision import XLAPrecision
+
+
+def before_backward(trainer: Trainer, strategy_class: type) -> Callable[..., Any] | None:
+    """Code that runs between forward and backward, or replaces the latter. The two cannot be one program then."""
+    shared = ("on_before_zero_grad", "on_before_backward")
+    return (
+        _override([trainer.lightning_module], LightningModule, (*shared, "optimizer_zero_grad", "backward"))
+        or _override(trainer.callbacks, Callback, shared)  # type: ignore[attr-defined]
+        or _override([trainer.precision_plugin], XLAPrecision, ("pre_backward", "backward"))
+        or _override(
+            [trainer.strategy], strategy_class, ("training_step", "post_training_step", "pre_backward", "backward")
+        )
+    )
+
+
+def before_update(trainer: Trainer, strategy_class: type) -> Callable[..., Any] | None:
+    """Code that runs between backward and the update. The update is a program of its own then."""
+    shared = ("on_after_backward", "on_before_optimizer_step")
+    clipping = ("clip_gradients", "clip_grad_by_norm", "clip_grad_by_value", "main_params")
+    return (
+        _override(
+            [trainer.lightning_module], LightningModule, (*shared, "configure_gradient_clipping", "clip_gradients")
+        )
+        or _override(trainer.callbacks, Callback, shared)  # type: ignore[attr-defined]
+        or _override([trainer.precision_plugin], XLAPrecision, ("post_backward", *clipping))
+        or _override([trainer.strategy], strategy_class, ("post_backward",))
+    )
+
+
+def around_update(trainer: Trainer) -> Callable[..., Any] | None:
+    """Code that takes over the call of `optimizer.step`."""
+    return _override([trainer.precision_plugin], XLAPrecision, ("optimizer_step",))
+
+
+def _override(owners: Iterable[Any], base: type, names: Iterable[str]) -> Callable[..., Any] | None:
+    for owner in owners:
+        for name in names:
+            method = getattr(owner, name)
+            if callable(method) and getattr(method, "__func__", None) is not getattr(base, name):
+                return method
+    return None

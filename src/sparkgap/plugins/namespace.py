@@ -1,0 +1,27 @@
+"""Lightning's public names."""
+
+from lightning.fabric.plugins import CheckpointIO, TorchCheckpointIO
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.accelerators import Accelerator
+from lightning.pytorch.plugins import DoublePrecision, HalfPrecision, MixedPrecision, Precision
+from lightning.pytorch.strategies import ParallelStrategy, SingleDeviceStrategy
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+__all__ = [
+    "Accelerator",
+    "Callback",
+    "CheckpointIO",
+    "DoublePrecision",
+    "HalfPrecision",
+    "LightningModule",
+    "MisconfigurationException",
+    "MixedPrecision",
+    "ParallelStrategy",
+    "Precision",
+    "SingleDeviceStrategy",
+    "TorchCheckpointIO",
+    "Trainer",
+    "rank_zero_info",
+    "rank_zero_warn",
+]

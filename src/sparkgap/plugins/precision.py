@@ -1,0 +1,70 @@
+"""Precision through real dtypes and autocast, with no process-wide switch."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from sparkgap.replay.clipping import Clipping
+
+from .namespace import DoublePrecision, HalfPrecision, MixedPrecision, Precision
+
+_SUPPORTED = ("32-true", "bf16-true", "bf16-mixed")
+_ALIASES = {"32": "32-true", "bf16": "bf16-mixed"}
+_NEAREST = {"16-true": "bf16-true", "64-true": "32-true", "64": "32-true"}
+_STOCK = (Precision, HalfPrecision, MixedPrecision, DoublePrecision)
+
+
+class XLAPrecision(Precision):
+    """Train in `"32-true"`, `"bf16-true"` or `"bf16-mixed"`."""
+
+    def __init__(self, precision: str | int = "32-true") -> None:
+        name = _ALIASES.get(str(precision), str(precision))
+        if name not in _SUPPORTED:
+            nearest = _NEAREST.get(name, "bf16-mixed")
+            raise ValueError(
+                f"precision={precision!r} is not supported on XLA devices. The nearest is {nearest!r}; "
+                f"the choices are {', '.join(map(repr, _SUPPORTED))}."
+            )
+        self.precision = name  # type: ignore[assignment]
+        self._dtypes = HalfPrecision("bf16-true") if name == "bf16-true" else Precision()
+
+    @override
+    def convert_module(self, module: Module) -> Module:
+        return self._dtypes.convert_module(module)
+
+    @override
+    def convert_input(self, data: Any) -> Any:
+        return self._dtypes.convert_input(data)
+
+    @override
+    def tensor_init_context(self) -> AbstractContextManager[Any]:
+        return self._dtypes.tensor_init_context()
+
+    @override
+    def module_init_context(self) -> AbstractContextManager[Any]:
+        return self._dtypes.module_init_context()
+
+    @override
+    @contextmanager
+    def forward_context(self) -> Iterator[None]:
+        mixed = self.precision == "bf16-mixed"
+        # Autocast's cache would keep a weight's cast across an update in manual optimization.
+        with torch.autocast("xla", torch.bfloat16, cache_enabled=False) if mixed else self._dtypes.forward_context():
+            yield
+
+    @override
+    def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: int | float) -> None:
+        grads = [parameter.grad for parameter in self.main_params(optimizer) if parameter.grad is not None]
+        with torch.no_grad():
+            for grad, clipped in zip(grads, Clipping(by_norm=True, limit=float(clip_val))(grads), strict=True):
+                grad.copy_(clipped)
+
+
+def translate(plugin: Precision) -> Precision:
+    """Replace the plug-in that a Trainer builds for `precision=...` with ours."""
+    return XLAPrecision(plugin.precision) if type(plugin) in _STOCK else plugin

@@ -1,0 +1,212 @@
+"""Every private name of TorchDynamo that sparkgap uses. tests/test_contracts.py pins their behaviour.
+
+Dynamo turns a method into a graph of tensor operations, guards every Python value that the method read, and
+generates code that repeats its Python side effects. A call whose guards hold may therefore reuse the graph.
+"""
+
+import functools
+import itertools
+import logging
+import re
+import types
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+import torch._dynamo
+from torch import fx
+from torch._dynamo.variables.functions import WrapperUserFunctionVariable
+from torch._dynamo.variables.optimizer import OptimizerVariable
+from torch._guards import TracingContext
+
+from sparkgap.replay import locations
+from sparkgap.replay.report import Unreplayable
+
+MISS = object()
+"""What a call returns, having done nothing, when no compiled variant's guards hold."""
+
+Compiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
+
+_CONFIG = {
+    # Dynamo skips these guards for speed. Each would let a change go unnoticed.
+    "skip_nnmodule_hook_guards": False,
+    "skip_no_tensor_aliasing_guards_on_parameters": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "skip_guards_on_constant_func_defaults": False,
+    "use_recursive_dict_tags_for_guards": False,
+    "assume_dunder_attributes_remain_unchanged": False,
+    # These would swap in another random stream, drop an assertion, or hide a failure.
+    "use_numpy_random_stream": True,
+    "rewrite_assert_with_torch_assert": False,
+    "suppress_errors": False,
+    "capture_scalar_outputs": False,
+    "capture_dynamic_output_shape_ops": False,
+    # A Python number that changes becomes an input of the graph. Importing torch_xla turns that off.
+    "automatic_dynamic_shapes": True,
+    "specialize_float": False,
+    "allow_unspec_int_on_nn_module": True,
+    # The caller sets the limits.
+    "recompile_limit": 1000,
+    "accumulated_recompile_limit": 1000,
+    "record_runtime_overhead": False,
+    "run_gc_after_compile": False,
+}
+
+_READ_REMEDY = "Keep the value as a tensor; self.log takes tensors."
+_KNOWN_BREAKS = (
+    (r"Tensor\.item\(\)|_local_scalar_dense", "reads a tensor with .item(), float() or the like", _READ_REMEDY),
+    (r"tolist|\.numpy\(\)", "copies a tensor to the host", _READ_REMEDY),
+    (r"Data-dependent (branch|assert|jump)", "branches on the value of a tensor", "Use torch.where, or a mask."),
+    (r"[Dd]ynamic shape operator", "makes a tensor whose shape depends on data", "Use a mask of fixed shape."),
+    (r"builtin operator `print`", "calls print()", "Print from a hook such as on_train_batch_end."),
+    (r"RNN, GRU, or LSTM", "calls an nn.RNN, nn.GRU or nn.LSTM, which Dynamo does not trace", ""),
+)
+
+_serial = itertools.count()
+
+
+def _entry(self: Any, name: str, args: Sequence[Any]) -> Any:
+    if not torch.compiler.is_compiling():
+        return MISS
+    return getattr(self, name)(*args)
+
+
+class GuardedMethod:
+    """The compiled variants of one method."""
+
+    def __init__(self, compiler: Compiler, forbidden: Mapping[str, Unreplayable]) -> None:
+        """`forbidden` maps attribute names to the reason why a replayed method must not reach them."""
+        # Dynamo files variants under the code object, and what it learns about inputs under the code's name.
+        name = f"replayed_step_{next(_serial)}"
+        self._function = types.FunctionType(_entry.__code__.replace(co_name=name), globals(), name)
+        self._compiler = compiler
+        self._forbidden = forbidden
+        self._read_at: dict[str, str | None] = {}
+        self._failed_guard = ""
+        self.run: Callable[[Any, str, Sequence[Any]], Any] = torch._dynamo.run(self._function)
+        """Call a variant whose guards hold, or return MISS. Never compiles."""
+        self._compile = torch._dynamo.optimize(
+            self._backend, nopython=True, guard_fail_fn=self._on_guard_failure, guard_export_fn=self._on_guards
+        )(self._function)
+
+    def compile_and_run(self, owner: Any, name: str, args: Sequence[Any]) -> Any:
+        """Add a variant for the present state and call it. Raises Unreplayable before the method has any effect."""
+        try:
+            with _compiling():
+                result = self._compile(owner, name, args)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            raise _explain(error) from error
+        if result is MISS:
+            raise Unreplayable("runs with Dynamo switched off", remedy="Unset TORCHDYNAMO_DISABLE.")
+        return result
+
+    def last_change(self) -> tuple[str, str | None]:
+        """Name the Python value that caused the latest recompile, and the line that reads it."""
+        check = _plain(re.sub(r"^\d+/\d+(_\d+)?: ", "", self._failed_guard).split("  # ")[0].splitlines()[0])
+        name = max((name for name in self._read_at if name in check), key=len, default=None)
+        return name or check, self._read_at.get(name or "")
+
+    def release(self) -> None:
+        torch._dynamo.reset_code(self._function.__code__)
+
+    def _backend(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        for guard in TracingContext.get().guards_context.dynamo_guards:
+            for attribute, cause in self._forbidden.items():
+                if attribute in guard.name:
+                    raise Unreplayable(cause.reason, _user_line(guard.user_stack), cause.remedy)
+        return self._compiler(graph, inputs)
+
+    def _on_guard_failure(self, failure: Any) -> None:
+        self._failed_guard = failure.reason
+
+    def _on_guards(self, guards: Any) -> None:
+        self._read_at.update({_plain(g.name): _user_line(g.user_stack) for g in guards if g.name and g.user_stack})
+
+
+def example(node: fx.Node) -> Any:
+    """A node's value at trace time: fake tensors and symbolic numbers."""
+    return node.meta.get("example_value")
+
+
+def node_location(node: fx.Node) -> str | None:
+    frames = re.findall(r'File "(.+?)", line (\d+)', node.meta.get("stack_trace") or "")
+    return locations.innermost((file, int(line)) for file, line in frames)
+
+
+def is_detach(node: fx.Node) -> bool:
+    return node.target in ("detach", torch.detach, torch._C._autograd._get_data_attr)  # type: ignore[attr-defined]
+
+
+def is_opaque(node: fx.Node) -> bool:
+    """Whether a node may run Python that Dynamo has not read, and so does not guard."""
+    if node.op != "call_function":
+        return node.op == "call_module"
+    target: Any = node.target
+    if isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        return str(target).split(".")[0] not in ("aten", "prims")
+    if "trampoline" in getattr(target, "__name__", ""):
+        return True
+    package = (getattr(target, "__module__", None) or "torch").split(".")[0]
+    return package not in ("torch", "operator", "_operator", "math", "builtins", "einops")
+
+
+@contextmanager
+def _compiling() -> Iterator[None]:
+    stock_call = WrapperUserFunctionVariable.call_function
+
+    def call_wrapper(self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
+        # Dynamo looks through a cache and calls the function afresh. Libraries cache pure functions; users may not.
+        cached = self.wrapper_obj
+        if isinstance(cached, functools._lru_cache_wrapper) and locations.is_users(cached):
+            raise Unreplayable(
+                f"calls {cached.__name__}(), whose cache Dynamo would bypass",
+                _user_line(TracingContext.extract_stack()),
+                "Compute the value once, outside the step.",
+            )
+        return stock_call(self, tx, *args, **kwargs)
+
+    disabled = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)  # Dynamo logs pages about each failure, which the report states in a line.
+    try:
+        with (
+            torch._dynamo.config.patch(_CONFIG),
+            warnings.catch_warnings(),
+            mock.patch.object(WrapperUserFunctionVariable, "call_function", call_wrapper),
+            # It would write capturable=True into the groups of an optimizer that the step changes.
+            mock.patch.object(OptimizerVariable, "_set_capturable", lambda *_: None),
+        ):
+            warnings.filterwarnings("ignore", module=r"torch\._(dynamo|subclasses)")
+            yield
+    finally:
+        logging.disable(disabled)
+
+
+def _explain(error: BaseException) -> Unreplayable:
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, Unreplayable):
+            return cause.fresh()
+        cause = getattr(cause, "inner_exception", None) or cause.__cause__ or cause.__context__
+    location = _user_line(getattr(error, "real_stack", None))
+    text = str(error).split("from user code")[0]
+    for pattern, reason, remedy in _KNOWN_BREAKS:
+        if re.search(pattern, text):
+            return Unreplayable(reason, location, remedy)
+    explanation = re.search(r"Explanation: (.+)", text)
+    summary = explanation[1] if explanation else next(iter(text.strip().splitlines()), type(error).__name__)
+    summary = re.sub(r" at 0x[0-9a-f]+", "", summary).split(". ")[0].rstrip(". ")
+    return Unreplayable(f"does something that Dynamo cannot follow ({summary[:200]})", location)
+
+
+def _user_line(stack: Any) -> str | None:
+    return locations.innermost((frame.filename, frame.lineno) for frame in stack or ())
+
+
+def _plain(source: str) -> str:
+    """Write one of Dynamo's access paths as the user would."""
+    source = re.sub(r"\b[LG]\['(\w+)'\]", r"\1", source)
+    source = re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", source)
+    return re.sub(r"\b__import_\w+\.", "", source)

@@ -1,0 +1,36 @@
+"""Find the line of the user's code behind an event."""
+
+import functools
+import inspect
+import os
+import sysconfig
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+Frame = tuple[str, int | None]
+
+_MACHINERY = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
+_LIBRARIES = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")})
+
+
+def innermost(frames: Iterable[Frame]) -> str | None:
+    """Pick from a stack, given outermost first, the deepest frame that the user wrote, or else a library's."""
+    outside = [frame for frame in frames if not frame[0].startswith((*_MACHINERY, "<frozen"))]
+    own = [frame for frame in outside if not frame[0].startswith(_LIBRARIES)]
+    return "{}:{}".format(*(own or outside)[-1]) if outside else None
+
+
+def definition(function: Any) -> str:
+    """Say where a function, method or callable object is defined."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    function = inspect.unwrap(function)
+    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno}" if code else type(function).__qualname__
+
+
+def is_users(function: Any) -> bool:
+    """Whether a function is defined outside the installed libraries."""
+    return not definition(function).startswith((*_MACHINERY, *_LIBRARIES))

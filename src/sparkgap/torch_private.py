@@ -1,0 +1,92 @@
+"""Every private name of torch that sparkgap uses, but for Dynamo's. tests/test_contracts.py pins their behaviour."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils import _pytree
+
+tree_leaves = _pytree.tree_leaves
+tree_leaves_with_path = _pytree.tree_leaves_with_path
+format_path = _pytree.keystr
+
+announce_update: Callable[[Tensor], None] = torch._functionalize_commit_update  # type: ignore[attr-defined]
+"""Tell the views of a lazy tensor that its value has changed."""
+
+_optimizer_module = import_module("torch.optim.optimizer")
+
+
+def storage_id(tensor: Tensor) -> int:
+    """A number that tensors have in common exactly if they are views of the same memory."""
+    return int(torch._C._storage_id(tensor))  # type: ignore[attr-defined]
+
+
+def swap_contents(tensor: Tensor, other: Tensor) -> None:
+    """Give `tensor` the data of `other`, on any device. Its identity, attributes and hooks stay."""
+    hooks, late_hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    torch._C._swap_tensor_impl(tensor, other)
+    # The setters attach the hooks to the new autograd record.
+    if hooks is not None:
+        tensor._backward_hooks = hooks
+    if late_hooks is not None:
+        tensor._post_accumulate_grad_hooks = late_hooks
+
+
+def gradient_hook(tensor: Tensor) -> Callable[..., Any] | None:
+    hooks = tensor._backward_hooks or tensor._post_accumulate_grad_hooks
+    return next(iter(hooks.values())) if hooks else None
+
+
+def step_extension(optimizer: Optimizer) -> Callable[..., Any] | None:
+    """Return a hook or wrapper that `optimizer.step` would call, if there is one."""
+    for hooks in (
+        optimizer._optimizer_step_pre_hooks,
+        optimizer._optimizer_step_post_hooks,
+        _optimizer_module._global_optimizer_pre_hooks,
+        _optimizer_module._global_optimizer_post_hooks,
+    ):
+        if hooks:
+            return next(iter(hooks.values()))
+    # Schedulers and the profiler wrap `step` too, which does no harm.
+    step: Any = optimizer.step
+    while step is not None:
+        step = step.__func__ if inspect.ismethod(step) else step
+        if not getattr(step, "__globals__", {}).get("__name__", "").startswith("torch."):
+            return step
+        step = getattr(step, "__wrapped__", None)
+    return None
+
+
+def note_step(optimizer: Optimizer) -> None:
+    """Tell schedulers that the optimizer has stepped."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def increment(counters: list[Tensor]) -> None:
+    torch._foreach_add_(counters, torch.tensor(1.0), alpha=1.0)
+
+
+@contextmanager
+def on_manual_seed(listener: Callable[[int], None]) -> Iterator[None]:
+    """Report each `torch.manual_seed`, just before it takes effect."""
+    original = torch.random._seed_custom_device
+
+    def seed_devices(seed: int) -> None:
+        original(seed)
+        listener(seed)
+
+    with mock.patch.object(torch.random, "_seed_custom_device", seed_devices):
+        yield
+
+
+@contextmanager
+def scoped_kernels() -> Iterator[torch.library.Library]:
+    """A library of ATen kernels that are withdrawn at the end of the block."""
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        yield library
