@@ -19,12 +19,19 @@ format_path = _pytree.keystr
 announce_update: Callable[[Tensor], None] = torch._functionalize_commit_update  # type: ignore[attr-defined]
 """Tell the views of a lazy tensor that its value has changed."""
 
+storage_id: Callable[[Tensor], int] = torch._C._storage_id  # type: ignore[attr-defined]
+"""A number that tensors have in common exactly if they are views of the same memory."""
+
+tensor_holders: Callable[[Tensor], int] = torch._C.TensorBase._use_count  # type: ignore[attr-defined]
+"""The references to a tensor from outside Python, such as another tensor's `.grad`."""
+
 _optimizer_module = import_module("torch.optim.optimizer")
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
-def storage_id(tensor: Tensor) -> int:
-    """A number that tensors have in common exactly if they are views of the same memory."""
-    return int(torch._C._storage_id(tensor))  # type: ignore[attr-defined]
+def storage_holders(tensor: Tensor) -> int:
+    """A number that rises with each view of a tensor's memory."""
+    return int(torch._C._storage_Use_Count(storage_id(tensor)))  # type: ignore[attr-defined]
 
 
 def swap_contents(tensor: Tensor, other: Tensor) -> None:
@@ -69,7 +76,7 @@ def note_step(optimizer: Optimizer) -> None:
 
 
 def increment(counters: list[Tensor]) -> None:
-    torch._foreach_add_(counters, torch.tensor(1.0), alpha=1.0)
+    torch._foreach_add_(counters, _ONE, alpha=1.0)
 
 
 @contextmanager

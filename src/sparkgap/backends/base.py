@@ -61,6 +61,9 @@ class Runtime(Protocol):
     def fill(self, target: Tensor, value: Tensor) -> None:
         """Hand `value`'s data to `target` and its views, without a copy."""
 
+    def views(self, flat: Tensor, shapes: Sequence[torch.Size]) -> list[Tensor]:
+        """Split a vector into views that cost nothing until they are read."""
+
     def rehearse(self, function: TensorFunction, inputs: Sequence[Tensor]) -> Rehearsal:
         """Trace `function` on stand-ins for `inputs`. Raises HostRoundTrip."""
 

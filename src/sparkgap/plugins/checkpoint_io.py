@@ -1,13 +1,11 @@
 """Checkpoints of CPU tensors."""
 
-import copy
 from pathlib import Path
 from typing import Any
 
-from lightning_utilities import apply_to_collection
-from torch import Tensor
 from typing_extensions import override
 
+from . import placement
 from .namespace import TorchCheckpointIO
 
 
@@ -16,9 +14,5 @@ class XLACheckpointIO(TorchCheckpointIO):
 
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
-        super().save_checkpoint(on_host(checkpoint), path, storage_options)
-
-
-def on_host(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """Return the checkpoint with CPU copies of its device tensors."""
-    return apply_to_collection(copy.copy(checkpoint), Tensor, Tensor.cpu)
+        on_host = placement.host_copy(checkpoint, lambda tensors: [tensor.cpu() for tensor in tensors])
+        super().save_checkpoint(on_host, path, storage_options)

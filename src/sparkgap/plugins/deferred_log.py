@@ -18,6 +18,7 @@ class DeferredLog:
     def __init__(self, module: LightningModule) -> None:
         self._module = module
         self.calls: list[tuple[str, Any, tuple[Any, ...], dict[str, Any]]] = []
+        self._accepted: dict[tuple[str, str], dict[str, Any]] = {}
 
     def log(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
         """Stands in for `self.log`. Dynamo traces it as part of the step."""
@@ -47,7 +48,18 @@ class DeferredLog:
             values = [_on_host(fetched.get(id(value), value)) for value in values]
         with lightning_private.inside_hook(self._module, hook):
             for (name, _, args, kwargs), value in zip(calls, values, strict=True):
-                self._module.log(name, value, *args, **kwargs)
+                self._log(hook, name, value, args, kwargs)
+
+    def _log(self, hook: str, name: str, value: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if args or not (isinstance(value, Tensor) and value.is_cpu and value.dim() == 0):
+            self._module.log(name, value, *args, **kwargs)
+            return
+        options = {**kwargs, "batch_size": None}
+        if self._accepted.get((hook, name)) != options or not lightning_private.log_again(
+            self._module.trainer, hook, name, value, kwargs.get("batch_size")
+        ):
+            self._module.log(name, value, **kwargs)
+            self._accepted[hook, name] = options
 
 
 def _on_host(value: Any) -> Any:

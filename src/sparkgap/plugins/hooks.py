@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from . import lightning_private
 from .namespace import Callback, LightningModule, Trainer
 from .precision import XLAPrecision
 
@@ -37,6 +38,11 @@ def before_update(trainer: Trainer, strategy_class: type) -> Callable[..., Any] 
 def around_update(trainer: Trainer) -> Callable[..., Any] | None:
     """Code that takes over the call of `optimizer.step`."""
     return _override([trainer.precision_plugin], XLAPrecision, ("optimizer_step",))
+
+
+def batch_transfer(trainer: Trainer) -> Callable[..., Any] | None:
+    """Code that takes over the move of a batch to the device."""
+    return _override([lightning_private.transfer_hook_owner(trainer)], LightningModule, ("transfer_batch_to_device",))
 
 
 def _override(owners: Iterable[Any], base: type, names: Iterable[str]) -> Callable[..., Any] | None:

@@ -87,6 +87,33 @@ def inside_hook(module: LightningModule, name: str) -> Iterator[None]:
         attributes["_current_fx_name"] = previous
 
 
+def log_again(trainer: Trainer, hook: str, name: str, value: Tensor, batch_size: int | None) -> bool:
+    """Repeat a `self.log` call of a host scalar without its checks, which take longer than a small model's step.
+
+    The caller knows that a call with the same options has passed them. Returns False if the full call is needed.
+    """
+    results, connector = trainer._results, trainer._logger_connector
+    if results is None or results.dataloader_idx is not None or connector.should_reset_tensors(hook):
+        return False
+    key = f"{hook}.{name}"
+    metric = results.get(key)
+    if metric is None or not metric.is_tensor or not metric.value.is_cpu:
+        return False
+    results.update_metrics(key, value, results._extract_batch_size(metric, batch_size, metric.meta))
+    connector._current_fx = hook
+    return True
+
+
+def transfer_hook_owner(trainer: Trainer) -> Any:
+    """The module or data module whose `transfer_batch_to_device` applies."""
+    selector = trainer._data_connector._datahook_selector
+    return selector.get_instance("transfer_batch_to_device") if selector else trainer.lightning_module
+
+
+def after_batch_transfer(module: LightningModule, batch: Any, dataloader_idx: int) -> Any:
+    return module._call_batch_hook("on_after_batch_transfer", batch, dataloader_idx)
+
+
 def fetch_step_values(trainer: Trainer, download: Callable[[Sequence[Tensor]], list[Tensor]]) -> None:
     """Fetch this step's progress-bar values together. Lightning reads each from the device, several times."""
     results = trainer._results

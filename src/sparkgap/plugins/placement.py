@@ -1,6 +1,11 @@
 """Move a module between host and device, keeping its parameters the same objects."""
 
+import copy
+import warnings
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from itertools import pairwise
+from typing import Any
 
 import torch
 from lightning_utilities import apply_to_collection
@@ -16,26 +21,45 @@ _Transfer = Callable[[Sequence[Tensor]], list[Tensor]]
 
 
 def to_device(module: Module, runtime: Runtime) -> None:
-    _move(module, "cpu", runtime.upload)
+    _warn_of_overlaps(module)
+    _move(module, "cpu", partial(_upload_once, upload=runtime.upload))
     module.to(runtime.device)
 
 
 def to_host(module: Module, optimizers: Iterable[Optimizer], runtime: Runtime) -> None:
     runtime.cut()
-    _move(module, runtime.device.type, runtime.download)
+    _move(module, runtime.device.type, partial(_download_once, download=runtime.download))
     module.cpu()
     for optimizer in optimizers:
-        for parameter, state in optimizer.state.items():
-            optimizer.state[parameter] = apply_to_collection(state, Tensor, Tensor.cpu, allow_frozen=True)
+        optimizer.state.update(host_copy(dict(optimizer.state), runtime.download))
+
+
+def host_copy(data: Any, download: _Transfer) -> Any:
+    """Return nested collections with their device tensors replaced by CPU copies, fetched together."""
+    found: list[Tensor] = []
+    map_tensors(data, lambda tensor: found.append(tensor) or tensor)  # type: ignore[func-returns-value]
+    copies = _download_once([tensor for tensor in found if not (tensor.is_cpu or tensor.is_meta)], download)
+    return map_tensors(data, lambda tensor: copies.get(id(tensor), tensor))
+
+
+def map_tensors(data: Any, function: Callable[[Tensor], Tensor]) -> Any:
+    """Rebuild nested collections around other tensors."""
+    if isinstance(data, dict):
+        result = copy.copy(data)  # This keeps the type, and attributes such as a state dict's `_metadata`.
+        result.update({key: map_tensors(value, function) for key, value in data.items()})
+        return result
+    if isinstance(data, Tensor):
+        return function(data)
+    return apply_to_collection(data, (Tensor, dict), map_tensors, function, allow_frozen=True)
 
 
 @torch.no_grad()
-def _move(module: Module, source: str, transfer: _Transfer) -> None:
+def _move(module: Module, source: str, transfer: Callable[[Sequence[Tensor]], dict[int, Tensor]]) -> None:
     """`Module.to` would make new parameters, which unties weights and orphans hooks and optimizers."""
     parameters = [p for p in module.parameters() if not is_lazy(p) and p.device.type == source]
     buffers = [b for b in module.buffers() if not is_lazy(b) and b.device.type == source]
     grads = [parameter.grad for parameter in parameters]
-    moved = _transfer_once([*parameters, *buffers, *(grad for grad in grads if grad is not None)], transfer)
+    moved = transfer([*parameters, *buffers, *(grad for grad in grads if grad is not None)])
     for owner in module.modules():
         for name, buffer in list(owner.named_buffers(recurse=False, remove_duplicate=False)):
             if id(buffer) in moved:
@@ -45,21 +69,44 @@ def _move(module: Module, source: str, transfer: _Transfer) -> None:
         parameter.grad = None if grad is None else moved[id(grad)]
 
 
-def _transfer_once(tensors: Sequence[Tensor], transfer: _Transfer) -> dict[int, Tensor]:
-    """Map the `id` of each tensor to its copy. Tensors that are the same memory stay so."""
+def _upload_once(tensors: Sequence[Tensor], upload: _Transfer) -> dict[int, Tensor]:
+    """Map the `id` of each host tensor to its copy. Tensors that are the same memory stay so."""
     groups: dict[tuple[object, ...], list[Tensor]] = {}
     for tensor in tensors:
-        memory = (
-            torch_private.storage_id(tensor),
-            tensor.storage_offset(),
-            tensor.shape,
-            tensor.stride(),
-            tensor.dtype,
-        )
-        groups.setdefault(memory, []).append(tensor)
-    copies = transfer([group[0] for group in groups.values()]) if groups else []
+        groups.setdefault((tensor.data_ptr() or id(tensor), tensor.shape, tensor.stride()), []).append(tensor)
+    copies = upload([group[0] for group in groups.values()]) if groups else []
     return {
-        id(tensor): copy.data if position else copy
-        for group, copy in zip(groups.values(), copies, strict=True)
+        id(tensor): uploaded.data if position else uploaded
+        for group, uploaded in zip(groups.values(), copies, strict=True)
         for position, tensor in enumerate(group)
     }
+
+
+def _download_once(tensors: Sequence[Tensor], download: _Transfer) -> dict[int, Tensor]:
+    """Map the `id` of each device tensor to its copy. Tensors that are the same memory stay so."""
+    distinct = {id(tensor): tensor for tensor in tensors}
+    copies = dict(zip(distinct, download(list(distinct.values())), strict=True)) if distinct else {}
+    first: dict[int, Tensor] = {}
+    for key, tensor in distinct.items():
+        # A lazy view has no offset or strides, so only one that covers its storage can be compared, and by value.
+        if tensor.nbytes == tensor.untyped_storage().nbytes():
+            twin = first.setdefault(torch_private.storage_id(tensor), copies[key])
+            if twin is not copies[key] and torch.equal(twin, copies[key]):
+                copies[key] = twin.data
+    return copies
+
+
+def _warn_of_overlaps(module: Module) -> None:
+    """A copy cannot keep the tie between parameters that see one memory in different layouts."""
+    spans = sorted(
+        (p.data_ptr(), p.data_ptr() + p.nbytes, tuple(p.shape), p.stride(), name)
+        for name, p in module.named_parameters()
+        if not is_lazy(p) and p.is_cpu and (p.is_contiguous() or p.nbytes == p.untyped_storage().nbytes())
+    )
+    for one, other in pairwise(spans):
+        if other[0] < one[1] and one[:4] != other[:4]:
+            warnings.warn(
+                f"{one[4]} and {other[4]} share memory on the CPU in different layouts, and will be separate on the "
+                "device, so they drift apart. Keep one parameter, and transpose or slice it in forward().",
+                stacklevel=1,
+            )

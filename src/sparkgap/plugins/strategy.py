@@ -16,9 +16,10 @@ from typing_extensions import override
 from sparkgap.backends.base import Runtime
 from sparkgap.replay.report import Report
 
-from . import lightning_private, placement, precision
+from . import hooks, lightning_private, placement, precision
 from .accelerator import XLAAccelerator
-from .checkpoint_io import XLACheckpointIO, on_host
+from .batches import upload_batch
+from .checkpoint_io import XLACheckpointIO
 from .lightning_private import WrappingCheckpointIO
 from .namespace import (
     Accelerator,
@@ -190,6 +191,15 @@ class SingleDeviceXLAStrategy(SingleDeviceStrategy):
             self._cleanup.close()
 
     @override
+    def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
+        module = self.lightning_module
+        if self._runtime and module is not None and device is None and not hooks.batch_transfer(module.trainer):
+            uploaded = upload_batch(batch, self._runtime)
+            if uploaded is not None:
+                return lightning_private.after_batch_transfer(module, uploaded, dataloader_idx)
+        return super().batch_to_device(batch, device, dataloader_idx)
+
+    @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         assert self._steps
         self._steps.start_batch()
@@ -231,8 +241,9 @@ class SingleDeviceXLAStrategy(SingleDeviceStrategy):
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
         if self._runtime:
             self._runtime.cut()
-        # A wrapper may write from another thread, by when the device's buffers have been donated.
-        super().save_checkpoint(on_host(checkpoint), filepath, storage_options)
+            # A wrapper may write from another thread, by when the device's buffers have been donated.
+            checkpoint = placement.host_copy(checkpoint, self._runtime.download)
+        super().save_checkpoint(checkpoint, filepath, storage_options)
 
     @classmethod
     @override

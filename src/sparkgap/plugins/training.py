@@ -21,7 +21,7 @@ from sparkgap.backends.base import Runtime
 from sparkgap.replay import locations
 from sparkgap.replay.clipping import Clipping
 from sparkgap.replay.engine import Engine, Objective, Outcome
-from sparkgap.replay.optimizers import Update, check_known, plan_update
+from sparkgap.replay.optimizers import Planner, Update, check_known
 from sparkgap.replay.recorder import Recorder, Recording
 from sparkgap.replay.report import Fallback, Report, Unreplayable, record_fallback, refusal
 
@@ -56,6 +56,7 @@ class TrainingSteps:
         self._report = report
         self._recorder = Recorder(self._module, _STEP, runtime, _FORBIDDEN)
         self._engine = Engine(runtime, trainer.precision_plugin.train_step_context)
+        self._planner = Planner(runtime)
         self._log = DeferredLog(self._module)
         self._takes_iterator = "dataloader_iter" in inspect.signature(self._module.training_step).parameters
         self._batch_is_counted = False
@@ -103,9 +104,10 @@ class TrainingSteps:
         return True
 
     def after_backward(self) -> None:
-        if not self._replayed and self._module.automatic_optimization:
-            if lightning_private.is_accumulating(self._trainer):
-                self._finish_traced()
+        if self._replayed or not self._module.automatic_optimization:
+            return
+        if lightning_private.is_accumulating(self._trainer):
+            self._finish_traced()
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any) -> Any:
         try:
@@ -139,7 +141,7 @@ class TrainingSteps:
             lightning_private.before_optimizer_step(self._module, optimizer)
         with_grad = {id(p) for group in optimizer.param_groups for p in group["params"] if p.grad is not None}
         try:
-            self._engine.update(plan_update(optimizer, with_grad, self._runtime), replay=self._replayed)
+            self._engine.update(self._planner.plan(optimizer, with_grad), replay=self._replayed)
         except Unreplayable as cause:
             self._note(cause)
             with _unfused(optimizer):
@@ -199,7 +201,7 @@ class TrainingSteps:
         if "zero_grad" in vars(optimizer) or hooks.before_update(self._trainer, self._strategy_class):
             return None
         try:
-            update = plan_update(optimizer, set(map(id, learners)), self._runtime)
+            update = self._planner.plan(optimizer, set(map(id, learners)))
         except Unreplayable:
             return None
         return update if update.parameters else None

@@ -14,9 +14,11 @@ from sparkgap.backends.base import HostRoundTrip, Rehearsal, Runtime, TensorFunc
 from sparkgap.replay import locations
 from sparkgap.replay.clipping import Clipping
 from sparkgap.replay.graph import StepGraph, needs_host
-from sparkgap.replay.optimizers import Layout, Update, apply_update
+from sparkgap.replay.optimizers import Update
+from sparkgap.replay.packs import Pack
 from sparkgap.replay.recorder import Recording
 from sparkgap.replay.report import Unreplayable
+from sparkgap.replay.rules import Layout, apply_update
 
 MAX_PROGRAMS = 64
 
@@ -54,6 +56,7 @@ class Engine:
         self._forward_context = forward_context
         self._programs: dict[Hashable, TensorFunction] = {}
         self._rehearsals: dict[Hashable, Rehearsal | Unreplayable] = {}
+        self._grad_packs: dict[int, Pack] = {}
 
     def learners(self, recording: Recording, objective: Objective | None) -> list[Tensor]:
         """Check that the recording can be replayed, and return the inputs that will get a gradient."""
@@ -101,7 +104,28 @@ class Engine:
         if objective is None:
             return Outcome()
         loss, *grads = results[len(recording.slots) :]
-        return Outcome(loss, [(t, grad) for t, grad in zip(inputs, grads, strict=True) if grad is not None])
+        outcome = Outcome(loss, [(t, grad) for t, grad in zip(inputs, grads, strict=False) if grad is not None])
+        if update:
+            outcome.grads += zip(update.parameters, self._unpack(update, grads[len(inputs) :]), strict=True)
+        return outcome
+
+    def _unpack(self, update: Update, part_grads: Sequence[Tensor | None]) -> list[Tensor]:
+        """Return a gradient for each parameter, given one for each part of the layout."""
+        grads: list[Tensor] = []
+        for index, (part, grad) in enumerate(zip(update.layout, part_grads, strict=True)):
+            assert grad is not None
+            if part.size == 1:
+                grads.append(grad)
+                continue
+            shapes = [parameter.shape for parameter in update.parameters[len(grads) : len(grads) + part.size]]
+            pack = self._grad_packs.get(index)
+            # A gradient that someone has kept from an earlier step must keep its value.
+            if pack and pack.shapes == shapes and pack.flat.dtype == grad.dtype and pack.is_reusable():
+                self._runtime.fill(pack.flat, grad)
+            else:
+                pack = self._grad_packs[index] = Pack(grad, shapes, self._runtime)
+            grads += pack.views
+        return grads
 
     def trace(self, recording: Recording) -> None:
         """Give a recording's slots their values the ordinary way, with an autograd graph behind them."""
@@ -185,7 +209,11 @@ class Engine:
         around_node: Context,
         tensors: Sequence[Tensor],
     ) -> list[Tensor | None]:
-        """The function behind a step's program. It returns the slots' values, the loss, and a gradient per input."""
+        """The function behind a step's program.
+
+        It returns the slots' values, the loss, a gradient or None for each input that is not updated here, and a
+        gradient for each part of the update.
+        """
         inputs, rest = tensors[: len(graph.requires_grad)], tensors[len(graph.requires_grad) :]
         trainable = [position for position, flag in enumerate(graph.requires_grad) if flag]
         for position in trainable:
@@ -198,14 +226,14 @@ class Engine:
         loss = values[objective.slot] / objective.divisor
         found = torch.autograd.grad(loss, [inputs[position] for position in trainable], allow_unused=True)
         grads: dict[int, Tensor] = dict(zip(trainable, found, strict=True))
+        part_grads: list[Tensor] = []
         if fusion:
-            if fusion.clipping:
-                grads.update(zip(fusion.positions, fusion.clipping([grads[p] for p in fusion.positions]), strict=True))
             # Results are taken first, as the update would otherwise show through any that is a view of a weight.
             values = [value.clone() for value in values]
             parameters = [inputs[position] for position in fusion.positions]
-            apply_update(fusion.layout, parameters, [grads[position] for position in fusion.positions], rest)
-        return [*values, loss, *(grads.get(position) for position in range(len(inputs)))]
+            own = [grads.pop(position) for position in fusion.positions]
+            part_grads = apply_update(fusion.layout, parameters, fusion.clipping(own) if fusion.clipping else own, rest)
+        return [*values, loss, *(grads.get(position) for position in range(len(inputs))), *part_grads]
 
 
 def _add_halves(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -216,7 +244,7 @@ def _add_halves(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _update_alone(layout: Layout, tensors: Sequence[Tensor]) -> list[Tensor]:
-    count = len(layout)
+    count = sum(part.size for part in layout)
     apply_update(layout, tensors[:count], tensors[count : 2 * count], tensors[2 * count :])
     return []
 

@@ -1,107 +1,33 @@
-"""The updates of SGD, Adam and AdamW, written so that every number that can change is an input of the program."""
+"""Turn an optimizer's present groups and state into the inputs of an update."""
 
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim import Optimizer
 
 from sparkgap import torch_private
 from sparkgap.backends.base import Runtime
-from sparkgap.replay import locations
+from sparkgap.replay import locations, packs
+from sparkgap.replay.packs import Pack
 from sparkgap.replay.report import Unreplayable
+from sparkgap.replay.rules import ROW, RULES, AdamRule, Layout, Part, Rule
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_ROW = 8
-
-
-class _SGDRule(NamedTuple):
-    maximize: bool
-    nesterov: bool
-    state_names: tuple[str, ...]
-
-    @classmethod
-    def of(cls, group: dict[str, Any]) -> "_SGDRule":
-        return cls(bool(group["maximize"]), bool(group["nesterov"]), ("momentum_buffer",) if group["momentum"] else ())
-
-    def numbers(self, group: dict[str, Any], step: float) -> list[float]:
-        # The first step copies the gradient into the buffer, which is an undamped update of zeros.
-        weight = 1 - group["dampening"] if step > 1 else 1
-        return [float(group["lr"]), float(group["weight_decay"]), float(group["momentum"]), float(weight), 0, 0, 0, 0]
-
-    def apply(self, weight: Tensor, grad: Tensor, state: Sequence[Tensor], numbers: Sequence[Tensor]) -> Tensor:
-        lr, decay, momentum, grad_weight = numbers[:4]
-        grad = grad + decay * weight
-        if state:
-            velocity = _store(state[0], state[0].float() * momentum + grad_weight * grad)
-            grad = grad + momentum * velocity if self.nesterov else velocity
-        return weight - lr * grad
-
-
-class _AdamRule(NamedTuple):
-    maximize: bool
-    decoupled: bool
-    state_names: tuple[str, ...]
-
-    @classmethod
-    def of(cls, group: dict[str, Any]) -> "_AdamRule":
-        names = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
-        return cls(
-            bool(group["maximize"]), bool(group["decoupled_weight_decay"]), names[: 3 if group["amsgrad"] else 2]
-        )
-
-    def numbers(self, group: dict[str, Any], step: float) -> list[float]:
-        lr, decay, (beta1, beta2) = float(group["lr"]), float(group["weight_decay"]), map(float, group["betas"])
-        decay = 1 - lr * decay if self.decoupled else decay
-        step_size, correction = lr / (1 - beta1**step), (1 - beta2**step) ** 0.5
-        return [step_size, decay, 1 - beta1, beta2, 1 - beta2, correction, float(group["eps"]), 0]
-
-    def apply(self, weight: Tensor, grad: Tensor, state: Sequence[Tensor], numbers: Sequence[Tensor]) -> Tensor:
-        step_size, decay, weight1, beta2, weight2, correction, eps = numbers[:7]
-        if self.decoupled:
-            weight = weight * decay
-        else:
-            grad = grad + decay * weight
-        mean = state[0].float()
-        mean = _store(state[0], mean + weight1 * (grad - mean))
-        square = _store(state[1], state[1].float() * beta2 + weight2 * grad * grad)
-        if len(state) == 3:
-            square = _store(state[2], torch.maximum(state[2].float(), square))
-        return weight - step_size * (mean / (square.sqrt() / correction + eps))
-
-
-def _store(target: Tensor, value: Tensor) -> Tensor:
-    return target.copy_(value).float()
-
-
-_RULES: dict[type, type[_SGDRule] | type[_AdamRule]] = {SGD: _SGDRule, Adam: _AdamRule, AdamW: _AdamRule}
-
-Layout = tuple[tuple[_SGDRule | _AdamRule, int], ...]
-"""For each parameter, its rule and its row of numbers. Updates of equal layout can share a program."""
-
-
-@torch.no_grad()
-def apply_update(layout: Layout, parameters: Sequence[Tensor], grads: Sequence[Tensor], rest: Sequence[Tensor]) -> None:
-    """Change the parameters and the optimizer's state in place. `rest` is `Update.tensors`."""
-    numbers = rest[0].to(parameters[0].device).unbind()
-    states = iter(rest[1:])
-    for (rule, row), parameter, grad in zip(layout, parameters, grads, strict=True):
-        grad = -grad.float() if rule.maximize else grad.float()
-        state = [next(states) for _ in rule.state_names]
-        parameter.copy_(rule.apply(parameter.float(), grad, state, numbers[row * _ROW : (row + 1) * _ROW]))
+_STEP = "step"
 
 
 @dataclass
 class Update:
-    """One optimizer step that is ready to run. The optimizer is unchanged until `commit`."""
+    """One optimizer step that is ready to run. The optimizer's values are unchanged until `commit`."""
 
     optimizer: Optimizer
     parameters: list[Tensor] = field(default_factory=list)
     layout: Layout = ()
     tensors: list[Tensor] = field(default_factory=list)
-    """A host vector of hyperparameters, then the state of each parameter."""
+    """A host vector of hyperparameters, then the state of each part of the layout."""
     new_state: dict[Tensor, dict[str, Tensor]] = field(default_factory=dict)
     counters: list[Tensor] = field(default_factory=list)
 
@@ -115,9 +41,9 @@ class Update:
 
 
 def check_known(optimizer: Optimizer) -> None:
-    """Raise Unreplayable unless `optimizer.step` does exactly what a rule here does."""
+    """Raise Unreplayable unless `optimizer.step` does exactly what a rule does."""
     name = type(optimizer).__name__
-    if type(optimizer) not in _RULES:
+    if type(optimizer) not in RULES:
         raise Unreplayable(f"makes a {name}, and only the updates of SGD, Adam and AdamW are replayed")
     if extension := torch_private.step_extension(optimizer):
         raise Unreplayable(f"hooks into {name}.step", locations.definition(extension))
@@ -125,53 +51,161 @@ def check_known(optimizer: Optimizer) -> None:
         raise Unreplayable(f"makes a {name} with differentiable=True")
 
 
-def plan_update(optimizer: Optimizer, with_grad: Container[int], runtime: Runtime) -> Update:
-    """Prepare the step of a known optimizer for the parameters whose `id` is in `with_grad`. Raises Unreplayable."""
-    update = Update(optimizer)
-    layout: list[tuple[_SGDRule | _AdamRule, int]] = []
-    numbers: list[float] = []
-    for group in optimizer.param_groups:
-        rule = _RULES[type(optimizer)].of(group)
-        parameters = [parameter for parameter in group["params"] if id(parameter) in with_grad]
-        steps = [_gather_state(update, rule, parameter, runtime) for parameter in parameters]
-        # One row for the group, or else one for each parameter: two layouts, however the step counts drift apart.
-        in_step = len(set(steps)) == 1
-        first = len(numbers) // _ROW
-        layout += [(rule, first)] * len(steps) if in_step else [(rule, first + i) for i in range(len(steps))]
-        for step in steps[:1] if in_step else steps:
-            numbers += rule.numbers(group, step)
-        update.parameters += parameters
-    if len(set(map(torch_private.storage_id, update.parameters))) < len(update.parameters):
+@dataclass
+class _Packed:
+    """The small parameters of one group, and their packed state by name. Empty once dissolved."""
+
+    members: list[Tensor] = field(default_factory=list)
+    state: dict[str, Pack] = field(default_factory=dict)
+
+
+class Planner:
+    """Plans the updates of known optimizers.
+
+    A group's small parameters are packed at its first update. The pack is dissolved for good as soon as its members
+    stop moving in step, or someone replaces their state.
+    """
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._packed: dict[tuple[Optimizer, int], _Packed] = {}
+
+    def plan(self, optimizer: Optimizer, with_grad: Container[int]) -> Update:
+        """Prepare a step for the parameters whose `id` is in `with_grad`. Raises Unreplayable."""
+        by_group = [[p for p in group["params"] if id(p) in with_grad] for group in optimizer.param_groups]
+        _check_parameters([parameter for parameters in by_group for parameter in parameters])
+        update = Update(optimizer)
+        layout: list[Part] = []
+        numbers: list[float] = []
+        for index, (group, parameters) in enumerate(zip(optimizer.param_groups, by_group, strict=True)):
+            if not parameters:
+                continue
+            rule = RULES[type(optimizer)].of(group)
+            parts = self._gather_group(update, index, rule, parameters)
+            # One row for the group, or else one for each part: two layouts, however the step counts drift apart.
+            in_step = len({step for _, step in parts}) == 1
+            for position, (size, step) in enumerate(parts):
+                if position == 0 or not in_step:
+                    numbers += rule.numbers(group, step)
+                layout.append(Part(rule, len(numbers) // ROW - 1, size))
+        update.layout = tuple(layout)
+        update.tensors.insert(0, torch.tensor(numbers, dtype=torch.float32, device="cpu"))
+        return update
+
+    def _gather_group(
+        self, update: Update, index: int, rule: Rule, parameters: list[Tensor]
+    ) -> list[tuple[int, float]]:
+        """Add parameters and their state to `update`. Returns each part's size and the number of its coming step."""
+        packed = self._packed.get((update.optimizer, index))
+        if packed is None:
+            packed = self._packed[update.optimizer, index] = self._pack(update, rule, parameters)
+        members = set(map(id, packed.members))
+        singles = [parameter for parameter in parameters if id(parameter) not in members]
+        parts = []
+        if members:
+            all_take_part = len(singles) + len(members) == len(parameters)
+            step = _gather_pack(update, rule, packed) if all_take_part else None
+            if step is None:
+                for pack in packed.state.values():
+                    pack.dissolve()
+                self._packed[update.optimizer, index], singles = _Packed(), parameters
+            else:
+                parts.append((len(members), step))
+        return parts + [(1, self._gather_single(update, rule, parameter)) for parameter in singles]
+
+    def _pack(self, update: Update, rule: Rule, parameters: list[Tensor]) -> _Packed:
+        dtype = parameters[0].dtype
+        members = [p for p in parameters if 0 < p.numel() <= packs.MAX_ELEMENTS and p.dtype == dtype]
+        if len(members) < 2:
+            return _Packed()
+        states = [update.optimizer.state.get(member) or {} for member in members]
+        shapes = [member.shape for member in members]
+        is_new = all(_is_new(rule, state) for state in states)
+        if not is_new and not all(_is_regular(rule, *pair) for pair in zip(members, states, strict=True)):
+            return _Packed()
+        packed = _Packed(members)
+        for name in _names(rule):
+            old = [] if is_new else [state[name] for state in states]
+            if name == _STEP:
+                flat = torch.tensor(
+                    [float(step) for step in old] or [0] * len(members), dtype=torch.float32, device="cpu"
+                )
+            elif is_new:
+                (flat,) = self._runtime.upload([_zeros([sum(shape.numel() for shape in shapes)], dtype)])
+            else:
+                (flat,) = self._runtime.upload([torch.cat([value.flatten() for value in self._runtime.download(old)])])
+            pack = packed.state[name] = Pack(flat, shapes, self._runtime)
+            if is_new:
+                for member, view in zip(members, pack.views, strict=True):
+                    update.new_state.setdefault(member, {})[name] = view
+            else:
+                pack.adopt(old)
+        return packed
+
+    def _gather_single(self, update: Update, rule: Rule, parameter: Tensor) -> float:
+        update.parameters.append(parameter)
+        if not rule.state_names:
+            return 1
+        state = update.new_state.get(parameter) or update.optimizer.state.get(parameter) or {}
+        if _is_new(rule, state):
+            zeros = self._runtime.upload([_zeros(parameter.shape, parameter.dtype)] * len(rule.state_names))
+            state = update.new_state[parameter] = {_STEP: _zeros([], torch.float32)} if type(rule) is AdamRule else {}
+            state.update(zip(rule.state_names, zeros, strict=True))
+        elif not _is_regular(rule, parameter, state):
+            raise Unreplayable("makes an optimizer whose state does not match its parameters")
+        update.tensors += [state[name] for name in rule.state_names]
+        if type(rule) is not AdamRule:
+            return 1 if parameter in update.new_state else 2
+        if not state[_STEP].is_cpu:  # Loading a fused or capturable optimizer's state moves it.
+            state[_STEP] = state[_STEP].cpu()
+        update.counters.append(state[_STEP])
+        return state[_STEP].item() + 1
+
+
+def _gather_pack(update: Update, rule: Rule, packed: _Packed) -> float | None:
+    """Add a pack to `update` and return the number of its coming step, or None if the pack no longer applies."""
+    is_new = packed.members[0] in update.new_state
+    source = update.new_state if is_new else update.optimizer.state
+    states = [source.get(member) or {} for member in packed.members] if packed.state else []
+    if tuple(packed.state) != _names(rule) or len({member.dtype for member in packed.members}) > 1:
+        return None
+    if not all(pack.holds([state.get(name) for state in states]) for name, pack in packed.state.items()):
+        return None
+    step: float = 1 if is_new else 2  # SGD only needs to know whether it is the first.
+    if _STEP in packed.state:
+        steps = set(packed.state[_STEP].flat.tolist())
+        if len(steps) > 1:
+            return None
+        step = steps.pop() + 1
+        update.counters.append(packed.state[_STEP].flat)
+    update.parameters += packed.members
+    update.tensors += [packed.state[name].flat for name in rule.state_names]
+    return step
+
+
+def _check_parameters(parameters: Sequence[Tensor]) -> None:
+    for parameter in parameters:
+        if parameter.dtype not in _DTYPES or parameter.is_cpu:
+            raise Unreplayable(f"optimizes a {parameter.dtype} parameter on {parameter.device}")
+    if len(set(map(torch_private.storage_id, parameters))) < len(parameters):
         raise Unreplayable("optimizes parameters that share memory")
-    update.layout = tuple(layout)
-    update.tensors.insert(0, torch.tensor(numbers, dtype=torch.float32, device="cpu"))
-    return update
 
 
-def _gather_state(update: Update, rule: _SGDRule | _AdamRule, parameter: Tensor, runtime: Runtime) -> float:
-    """Add a parameter's state to `update`, and return the number of the coming step; for SGD, 1 or 2."""
-    shape, dtype, device = parameter.shape, parameter.dtype, runtime.device
-    if dtype not in _DTYPES or parameter.device != device:
-        raise Unreplayable(f"optimizes a {dtype} parameter on {parameter.device}")
-    if not rule.state_names:
-        return 1
-    counts = isinstance(rule, _AdamRule)
-    state = update.optimizer.state.get(parameter)
-    is_new = not state or state.get(rule.state_names[0]) is None
-    if state is None or is_new:
-        zeros = runtime.upload([torch.zeros(shape, dtype=dtype, device="cpu")] * len(rule.state_names))
-        state = {"step": torch.zeros((), dtype=torch.float32, device="cpu")} if counts else {}
-        state.update(zip(rule.state_names, zeros, strict=True))
-        update.new_state[parameter] = state
+def _names(rule: Rule) -> tuple[str, ...]:
+    return (_STEP, *rule.state_names) if type(rule) is AdamRule else rule.state_names
+
+
+def _is_new(rule: Rule, state: dict[str, Any]) -> bool:
+    return not rule.state_names or state.get(rule.state_names[0]) is None
+
+
+def _is_regular(rule: Rule, parameter: Tensor, state: dict[str, Any]) -> bool:
     for name in rule.state_names:
         tensor = state.get(name)
-        if not isinstance(tensor, Tensor) or tensor.shape != shape or tensor.dtype != dtype or tensor.device != device:
-            raise Unreplayable(f"makes an optimizer whose state {name!r} does not match its parameter")
-        update.tensors.append(tensor)
-    if not counts:
-        return 1 if is_new else 2
-    counter = state["step"]
-    if not (isinstance(counter, Tensor) and counter.is_cpu):  # Loading a fused or capturable state moves it.
-        counter = state["step"] = torch.tensor(float(counter), dtype=torch.float32, device="cpu")
-    update.counters.append(counter)
-    return counter.item() + 1
+        if type(tensor) is not Tensor or tensor.is_cpu or tensor.dtype != parameter.dtype:
+            return False
+    return type(rule) is not AdamRule or type(state.get(_STEP)) is Tensor
+
+
+def _zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.zeros(shape, dtype=dtype, device="cpu")

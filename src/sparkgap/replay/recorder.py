@@ -17,7 +17,7 @@ MAX_SHAPES = 16
 MAX_VARIANTS = 8
 """Variants of the step for one kind of batch."""
 MAX_FAILURES = 3
-"""Failed attempts after which Dynamo is left alone. More than one, as the cause may be a branch that is rarely taken."""
+"""Failed attempts after which Dynamo is left alone. The cause of the first may be a branch that is rarely taken."""
 
 
 @dataclass

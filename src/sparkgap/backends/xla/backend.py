@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from typing import Any
 
 import psutil
 import torch
@@ -82,7 +83,7 @@ class XLABackend:
         import torch_xla.core.xla_model as xm
 
         with suppress(RuntimeError, KeyError):  # The CPU backend and some plug-ins keep no allocator statistics.
-            info = xm.get_memory_info(device)
+            info: Any = xm.get_memory_info(device)
             used, limit = info["bytes_used"], info["bytes_limit"]
             return Memory(used, info["peak_bytes_used"], limit - used, limit, of_host=False)
         return _host_memory()

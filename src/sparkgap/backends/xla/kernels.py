@@ -33,26 +33,27 @@ def _batch_norm(
     cudnn_enabled: bool,
 ) -> Tensor:
     """torch_xla's keeps a biased running variance, gives wrong gradients in eval mode, and rejects mixed dtypes."""
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    per_channel = [1, -1] + [1] * (x.dim() - 2)
+    # With channels last, the reductions run over the layout that convolutions produce.
+    channels_last = x.movedim(1, -1)
+    rows = channels_last.reshape(-1, x.shape[1]).to(torch.promote_types(x.dtype, torch.float32))
     if training:
-        others = [0, *range(2, x.dim())]
-        mean = wide.mean(others)
-        centred = wide - mean.view(per_channel)
-        variance = (centred * centred).mean(others)
+        mean = rows.mean(0)
+        centred = rows - mean
+        variance = (centred * centred).mean(0)
         if running_mean is not None and running_var is not None:
-            samples = x.numel() // x.shape[1]
             with torch.no_grad():
                 running_mean.copy_(running_mean + momentum * (mean - running_mean))
-                running_var.copy_(running_var + momentum * (variance * (samples / (samples - 1)) - running_var))
+                running_var.copy_(running_var + momentum * (variance * (len(rows) / (len(rows) - 1)) - running_var))
     elif running_mean is None or running_var is None:
         raise RuntimeError("Batch norm needs running_mean and running_var in evaluation mode.")
     else:
-        centred = wide - running_mean.view(per_channel)
-        variance = running_var.to(wide.dtype)
+        centred = rows - running_mean
+        variance = running_var.to(rows.dtype)
     scale = torch.rsqrt(variance + eps)
-    result = centred * (scale if weight is None else scale * weight).view(per_channel)
-    return (result if bias is None else result + bias.view(per_channel)).to(x.dtype)
+    result = centred * (scale if weight is None else scale * weight)
+    result = (result if bias is None else result + bias).to(x.dtype)
+    # The clone is free, and spares in-place operations on the result from being written back through a view.
+    return result.view(channels_last.shape).movedim(-1, 1).clone(memory_format=torch.contiguous_format)
 
 
 def _separate_copies(library: torch.library.Library) -> None:
@@ -65,13 +66,13 @@ def _separate_copies(library: torch.library.Library) -> None:
     stock_to_copy = torch.library.get_kernel("aten::_to_copy", "XLA")
 
     def copy(keys: Any, target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
-        if source.is_xla and target.is_xla:
+        if source.device.type == target.device.type == "xla":
             source = torch.view_copy(source, source.shape)
         return stock_copy.call_boxed(keys, target, source, non_blocking)
 
     def to_copy(keys: Any, source: Tensor, **options: Any) -> Any:
-        stays = (options.get("device") or source.device).type == "xla"
-        if source.is_xla and stays and options.get("dtype") in (None, source.dtype):
+        stays = source.device.type == (options.get("device") or source.device).type == "xla"
+        if stays and options.get("dtype") in (None, source.dtype):
             source = torch.view_copy(source, source.shape)
         return stock_to_copy.call_boxed(keys, source, **options)
 

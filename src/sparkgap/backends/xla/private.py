@@ -21,8 +21,8 @@ tensor_id = _C._xla_get_tensor_id
 """A number that is never reused, and that changes with most in-place updates."""
 value_id = _C._unique_id_for_ir_and_data
 """The address of a tensor's graph node. It changes with every in-place update, and is reused once freed."""
-buffer_ids = _C._get_tensors_handle
-is_pending = _C._check_tensor_need_materialization
+refresh_views = _C._check_tensor_need_materialization
+"""Record the operations that bring stale views up to date, as a side effect of asking about them."""
 replace = _C._replace_xla_tensor
 """Point a tensor at another one's data. Its views do not notice."""
 run_cached = _C._run_cached_graph
@@ -67,6 +67,11 @@ def has_compiled() -> bool:
 
 def compile_count() -> int:
     return metrics.counter_value("UncachedCompile") or 0
+
+
+def tensors_made() -> int:
+    """A counter that every recorded operation raises."""
+    return _C._xla_counter_value("CreateXlaTensor") or 0
 
 
 def host_operations() -> dict[str, int]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sparkgap.backends.base import Rehearsal, TensorFunction
 from sparkgap.backends.xla import private
+from sparkgap.torch_private import storage_id
 
 if TYPE_CHECKING:
     from sparkgap.backends.xla.runtime import XLARuntime
@@ -71,7 +72,6 @@ class XLAProgram:
                 else:
                     self._arguments.append(len(inputs) + len(self._constants))
                     self._constants.append(value)
-            self._on_device = [position for position, tensor in enumerate(inputs) if tensor.is_xla]
             donors = [originals[position] for position in self._donated]
             self._key = private.compile_graph(results, donors) if results else None
 
@@ -83,12 +83,12 @@ class XLAProgram:
             values.append(self._runtime.seeds.draw())
         arguments = [values[position] for position in self._arguments]
         try:
-            results = private.run_cached(self._key, arguments)
+            results = self._runtime.without_recording(private.run_cached, self._key, arguments)
         except RuntimeError as error:
             if not private.is_eviction(error):
                 raise
             self._compile(inputs)
-            results = private.run_cached(self._key, arguments)
+            results = self._runtime.without_recording(private.run_cached, self._key, arguments)
         fill = self._runtime.fill
         for position, result in zip(self._mutated, results, strict=False):
             fill(inputs[position], result)
@@ -97,19 +97,16 @@ class XLAProgram:
 
     def _ready(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         """Return the inputs, computed, and such that nothing else depends on a buffer that is about to be donated."""
-        on_device = [inputs[position] for position in self._on_device]
-        # Asking also brings views up to date, which records work for the cut.
-        if any(private.is_pending(on_device)) or self._donated:
+        private.refresh_views(inputs)
+        if not self._runtime.is_clean():
             self._runtime.cut()
-        if not self._donated:
-            return inputs
-        buffers = private.buffer_ids(on_device)
-        if len(set(buffers)) == len(buffers):
+        storages = list(map(storage_id, inputs)) if self._donated else []
+        if len(set(storages)) == len(storages):
             return inputs
         # XLA refuses a donated buffer that is also another argument.
-        uses, separate = Counter(buffers), list(inputs)
-        for position, buffer in zip(self._on_device, buffers, strict=True):
-            if uses[buffer] > 1 and position in self._donated:
+        uses, separate = Counter(storages), list(inputs)
+        for position in self._donated:
+            if uses[storages[position]] > 1:
                 separate[position] = inputs[position].detach().clone()
         self._runtime.cut()
         return separate

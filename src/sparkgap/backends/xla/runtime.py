@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
 
 import torch
 import torch_xla
@@ -12,6 +13,8 @@ from sparkgap import torch_private
 from sparkgap.backends.base import HostRoundTrip, Rehearsal, TensorFunction
 from sparkgap.backends.xla import analysis, kernels, private, program
 from sparkgap.backends.xla.seeds import Seeds
+
+_T = TypeVar("_T")
 
 # By default a TPU multiplies float32 matrices in bfloat16. torch's own setting decides instead.
 _MATMUL_PRECISION = {"highest": "highest", "high": "high", "medium": "default"}
@@ -31,6 +34,7 @@ class XLARuntime:
         self.seeds = Seeds(self.device)
         self._compiles = 0
         self._counter = private.compile_count()
+        self._clean_at = -1
         self._on_compile: Callable[[int], None] | None = None
 
     @contextmanager
@@ -52,9 +56,23 @@ class XLARuntime:
 
     def cut(self) -> None:
         self.seeds.settle()
-        torch_xla.sync(reset_scope=False)
+        if not self.is_clean():
+            torch_xla.sync(reset_scope=False)
+            self._clean_at = private.tensors_made()
+            self.compiles()
         self.seeds.renew()
-        self.compiles()
+
+    def is_clean(self) -> bool:
+        """Whether nothing has been recorded since the last cut. A cut visits every live tensor, so this saves time."""
+        return private.tensors_made() == self._clean_at
+
+    def without_recording(self, function: Callable[..., _T], *args: Any) -> _T:
+        """Call a function that makes tensors but leaves no work behind."""
+        was_clean = self.is_clean()
+        result = function(*args)
+        if was_clean:
+            self._clean_at = private.tensors_made()
+        return result
 
     def compiles(self) -> int:
         counter = private.compile_count()
@@ -67,18 +85,29 @@ class XLARuntime:
         return self._compiles
 
     def upload(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        return private.upload([tensor.detach() for tensor in tensors], self.device)
+        return self.without_recording(private.upload, _detached(tensors), self.device)
 
     def download(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        return private.download([tensor.detach() if tensor.requires_grad else tensor for tensor in tensors])
+        return private.download(_detached(tensors))
 
     def placeholder(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return create_placeholder_tensor(tuple(shape), dtype)
+        return self.without_recording(create_placeholder_tensor, tuple(shape), dtype)
 
     @staticmethod
     def fill(target: Tensor, value: Tensor) -> None:
         private.replace(target, value)
         torch_private.announce_update(target)
+
+    def views(self, flat: Tensor, shapes: Sequence[torch.Size]) -> list[Tensor]:
+        views, start = [], 0
+        for shape in shapes:
+            view = flat[start : start + shape.numel()].view(shape)
+            # Dropping the recorded slice keeps it out of the next cut. A stale view records it again when read.
+            private.replace(view, self.placeholder(shape, flat.dtype))
+            views.append(view)
+            start += shape.numel()
+        torch_private.announce_update(flat)
+        return views
 
     def rehearse(self, function: TensorFunction, inputs: Sequence[Tensor]) -> Rehearsal:
         return program.rehearse(self, function, inputs)
@@ -107,3 +136,7 @@ class XLARuntime:
             private.discard_pending(self.device)
             torch.set_rng_state(host_state)
             self.seeds.renew()
+
+
+def _detached(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [tensor.detach() if tensor.requires_grad else tensor for tensor in tensors]

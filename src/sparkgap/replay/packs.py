@@ -1,0 +1,53 @@
+"""Many small tensors as views of one.
+
+Each input and output of a program costs the host more than updating a small parameter costs the device. So the
+optimizer state and the gradients of small parameters travel as one flat tensor each. The user sees ordinary views
+of it, which take no work until they are read.
+"""
+
+import sys
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from sparkgap import torch_private
+from sparkgap.backends.base import Runtime
+
+MAX_ELEMENTS = 2**14
+"""Above this size, copying a tensor in and out of a pack costs more than passing it."""
+
+
+class Pack:
+    def __init__(self, flat: Tensor, shapes: Sequence[torch.Size], runtime: Runtime) -> None:
+        self.flat = flat
+        self.shapes = shapes
+        self.views = list(flat.unbind()) if flat.is_cpu else runtime.views(flat, shapes)
+        self._storage = torch_private.storage_id(flat)
+        self._holders = self._count_holders()
+
+    def adopt(self, tensors: Sequence[Tensor]) -> None:
+        """Turn existing tensors into the views, so that whoever holds one keeps seeing the live value."""
+        for tensor, view in zip(tensors, self.views, strict=True):
+            torch_private.swap_contents(tensor, view)
+        self.views = list(tensors)
+
+    def holds(self, tensors: Sequence[object]) -> bool:
+        """Whether these are still the views, none replaced or given other data."""
+        return list(map(id, tensors)) == list(map(id, self.views)) and self._is_intact()
+
+    def is_reusable(self) -> bool:
+        """Whether nobody else could notice a change of the data."""
+        return self._is_intact() and self._count_holders() == self._holders
+
+    def dissolve(self) -> None:
+        """Give each view memory of its own."""
+        for view in self.views:
+            torch_private.swap_contents(view, view.clone())
+
+    def _is_intact(self) -> bool:
+        return set(map(torch_private.storage_id, self.views)) == {self._storage}
+
+    def _count_holders(self) -> tuple[int, int, int]:
+        in_python = sum(map(sys.getrefcount, self.views))
+        return in_python, sum(map(torch_private.tensor_holders, self.views)), torch_private.storage_holders(self.flat)
