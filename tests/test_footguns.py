@@ -270,7 +270,7 @@ class ReadsLoggedValue(Net):
     def training_step(self, batch, batch_idx):
         loss = self.loss(batch)
         self.log("loss", loss)
-        return loss / self.trainer.callback_metrics["loss"]  # here
+        return loss / self.trainer.callback_metrics.get("loss", 1)  # here
 
 
 # Python state that the step writes
@@ -525,7 +525,7 @@ class EditsOptimizerState(Net):
         if batch_idx == 2:
             state[self.net[0].weight]["exp_avg"].mul_(-1)
         if batch_idx == 4:
-            state[self.net[0].bias]["exp_avg"] = torch.ones(32, device=self.device)
+            state[self.net[0].bias]["exp_avg"] = torch.zeros(32, device=self.device)
         if batch_idx == 6:
             del state[self.net[2].weight]
         if batch_idx == 9:

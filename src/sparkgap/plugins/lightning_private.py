@@ -1,5 +1,7 @@
 """Every private name of Lightning that sparkgap uses. tests/test_contracts.py pins their behaviour."""
 
+import inspect
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -55,6 +57,19 @@ def without_inference_mode(trainer: Trainer) -> Iterator[None]:
         mock.patch.object(trainer.predict_loop, "inference_mode", False),
     ):
         yield
+
+
+def precision_flag() -> str | None:
+    """The `precision=` of the Trainer that is handing its choices to a strategy right now.
+
+    Only the stack tells its stock plug-in, which stands for the flag, from one that the user chose.
+    """
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code.co_name == "_lazy_init_strategy":
+            connector = frame.f_locals["self"]
+            is_users = connector._precision_plugin_flag not in (None, connector.strategy._precision_plugin)
+            return None if is_users else str(connector._precision_flag)
+    return None
 
 
 def is_plain_closure(closure: Any) -> bool:

@@ -3,7 +3,7 @@
 from lightning.fabric.plugins import CheckpointIO, TorchCheckpointIO
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.accelerators import Accelerator
-from lightning.pytorch.plugins import DoublePrecision, HalfPrecision, MixedPrecision, Precision
+from lightning.pytorch.plugins import HalfPrecision, Precision
 from lightning.pytorch.strategies import ParallelStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
@@ -12,11 +12,9 @@ __all__ = [
     "Accelerator",
     "Callback",
     "CheckpointIO",
-    "DoublePrecision",
     "HalfPrecision",
     "LightningModule",
     "MisconfigurationException",
-    "MixedPrecision",
     "ParallelStrategy",
     "Precision",
     "SingleDeviceStrategy",

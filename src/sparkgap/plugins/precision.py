@@ -11,12 +11,11 @@ from typing_extensions import override
 
 from sparkgap.replay.clipping import Clipping
 
-from .namespace import DoublePrecision, HalfPrecision, MixedPrecision, Precision
+from .namespace import HalfPrecision, Precision
 
 _SUPPORTED = ("32-true", "bf16-true", "bf16-mixed")
 _ALIASES = {"32": "32-true", "bf16": "bf16-mixed"}
 _NEAREST = {"16-true": "bf16-true", "64-true": "32-true", "64": "32-true"}
-_STOCK = (Precision, HalfPrecision, MixedPrecision, DoublePrecision)
 
 
 class XLAPrecision(Precision):
@@ -63,8 +62,3 @@ class XLAPrecision(Precision):
         with torch.no_grad():
             for grad, clipped in zip(grads, Clipping(by_norm=True, limit=float(clip_val))(grads), strict=True):
                 grad.copy_(clipped)
-
-
-def translate(plugin: Precision) -> Precision:
-    """Replace the plug-in that a Trainer builds for `precision=...` with ours."""
-    return XLAPrecision(plugin.precision) if type(plugin) in _STOCK else plugin

@@ -16,7 +16,7 @@ from typing_extensions import override
 from sparkgap.backends.base import Runtime
 from sparkgap.replay.report import Report
 
-from . import hooks, lightning_private, placement, precision
+from . import hooks, lightning_private, placement
 from .accelerator import XLAAccelerator
 from .batches import upload_batch
 from .checkpoint_io import XLACheckpointIO
@@ -63,7 +63,6 @@ class SingleDeviceXLAStrategy(SingleDeviceStrategy):
         self.debug = debug
         self.replay = replay
         self._chosen_index = _parse_device(device)
-        self._trainer_is_configuring = False
         self._trainer_precision = XLAPrecision()
         self._default_checkpoint_io = XLACheckpointIO()
         self._report = Report()
@@ -84,8 +83,8 @@ class SingleDeviceXLAStrategy(SingleDeviceStrategy):
             report.compiles += self._runtime.compiles()
         return report
 
-    # A Trainer sets `accelerator`, `precision_plugin` and `parallel_devices`, in this order. It ignores `precision=`
-    # and `devices=` if the strategy seems to hold its own, so what a Trainer chose is kept out of its sight.
+    # A Trainer ignores `precision=` and `devices=` if the strategy seems to hold its own. So that the next Trainer's
+    # count too, what a Trainer chose is kept out of its sight.
 
     @property
     @override
@@ -95,7 +94,6 @@ class SingleDeviceXLAStrategy(SingleDeviceStrategy):
     @accelerator.setter
     def accelerator(self, accelerator: Accelerator) -> None:
         self._accelerator = _check_accelerator(accelerator)
-        self._trainer_is_configuring = True
 
     @property
     @override
@@ -104,17 +102,21 @@ class SingleDeviceXLAStrategy(SingleDeviceStrategy):
 
     @precision_plugin.setter
     def precision_plugin(self, plugin: Precision | None) -> None:
-        from_trainer, self._trainer_is_configuring = self._trainer_is_configuring, False
-        checked = precision.translate(plugin) if from_trainer and plugin else plugin
-        if checked is not None and not isinstance(checked, XLAPrecision):
+        flag = lightning_private.precision_flag()
+        if flag and not self._precision_plugin:
+            self._trainer_precision = XLAPrecision(flag)
+        elif flag not in (None, "32-true", self.precision_plugin.precision):
+            raise MisconfigurationException(
+                f"The strategy has precision {self.precision_plugin.precision!r} and the Trainer has "
+                f"precision={flag!r}. Pass only one."
+            )
+        elif plugin is None or isinstance(plugin, XLAPrecision):
+            self._precision_plugin = plugin
+        else:
             raise TypeError(
                 f"{type(self).__name__} can only work with the `XLAPrecision` plugin, found {plugin!r}. "
                 "Pass Trainer(precision=...) or sparkgap.XLAPrecision(...)."
             )
-        if from_trainer and checked and not self._precision_plugin:
-            self._trainer_precision = checked
-        else:
-            self._precision_plugin = checked
 
     @property
     def parallel_devices(self) -> list[torch.device]:

@@ -66,7 +66,11 @@ class TrainingSteps:
         self._updated = False
 
     def release(self) -> None:
+        """Free device memory now, rather than when the garbage collector finds this object."""
         self._recorder.release()
+        self._engine.release()
+        self._planner.release()
+        self._outcome = None
 
     def start_batch(self) -> None:
         self._batch_is_counted = False

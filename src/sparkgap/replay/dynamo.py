@@ -21,6 +21,7 @@ from torch import fx
 from torch._dynamo.variables.functions import WrapperUserFunctionVariable
 from torch._dynamo.variables.optimizer import OptimizerVariable
 from torch._guards import TracingContext
+from torch.nn.modules import module as _modules
 
 from sparkgap.replay import locations
 from sparkgap.replay.report import Unreplayable
@@ -62,6 +63,12 @@ _KNOWN_BREAKS = (
     (r"Data-dependent (branch|assert|jump)", "branches on the value of a tensor", "Use torch.where, or a mask."),
     (r"[Dd]ynamic shape operator", "makes a tensor whose shape depends on data", "Use a mask of fixed shape."),
     (r"builtin operator `print`", "calls print()", "Print from a hook such as on_train_batch_end."),
+    (r"Observed exception", "raises an exception when Dynamo reads it ahead of running it", ""),
+    (
+        r"Random\.\w+|RandomState",
+        "draws from the generator of `random` or NumPy",
+        "Draw with torch, or draw in on_train_batch_start and keep the number in an attribute.",
+    ),
     (r"RNN, GRU, or LSTM", "calls an nn.RNN, nn.GRU or nn.LSTM, which Dynamo does not trace", ""),
 )
 
@@ -71,6 +78,9 @@ _serial = itertools.count()
 def _entry(self: Any, name: str, args: Sequence[Any]) -> Any:
     if not torch.compiler.is_compiling():
         return MISS
+    # Dynamo does not guard the hooks for all modules unless it is made to read them.
+    _ = [*_modules._global_forward_pre_hooks, *_modules._global_forward_hooks]
+    _ = [*_modules._global_backward_pre_hooks, *_modules._global_backward_hooks]
     return getattr(self, name)(*args)
 
 
@@ -106,7 +116,7 @@ class GuardedMethod:
     def last_change(self) -> tuple[str, str | None]:
         """Name the Python value that caused the latest recompile, and the line that reads it."""
         check = _plain(re.sub(r"^\d+/\d+(_\d+)?: ", "", self._failed_guard).split("  # ")[0].splitlines()[0])
-        name = max((name for name in self._read_at if name in check), key=len, default=None)
+        name = max((name for name in self._read_at if name in check and name != "self"), key=len, default=None)
         return name or check, self._read_at.get(name or "")
 
     def release(self) -> None:
@@ -197,7 +207,8 @@ def _explain(error: BaseException) -> Unreplayable:
             return Unreplayable(reason, location, remedy)
     explanation = re.search(r"Explanation: (.+)", text)
     summary = explanation[1] if explanation else next(iter(text.strip().splitlines()), type(error).__name__)
-    summary = re.sub(r" at 0x[0-9a-f]+", "", summary).split(". ")[0].rstrip(". ")
+    summary = re.sub(r" at 0x[0-9a-f]+", "", summary)
+    summary = re.split(r"(?<=\.) |(?<=\.`) ", summary)[0].rstrip(". ")
     return Unreplayable(f"does something that Dynamo cannot follow ({summary[:200]})", location)
 
 
@@ -209,4 +220,5 @@ def _plain(source: str) -> str:
     """Write one of Dynamo's access paths as the user would."""
     source = re.sub(r"\b[LG]\['(\w+)'\]", r"\1", source)
     source = re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", source)
+    source = source.replace("args[0]", "batch").replace("args[1]", "batch_idx")
     return re.sub(r"\b__import_\w+\.", "", source)

@@ -1,5 +1,6 @@
 """Launch the device work of recorded steps, and of the optimizer, as cached programs."""
 
+import inspect
 from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -58,6 +59,10 @@ class Engine:
         self._rehearsals: dict[Hashable, Rehearsal | Unreplayable] = {}
         self._grad_packs: dict[int, Pack] = {}
 
+    def release(self) -> None:
+        self._programs.clear()
+        self._grad_packs.clear()
+
     def learners(self, recording: Recording, objective: Objective | None) -> list[Tensor]:
         """Check that the recording can be replayed, and return the inputs that will get a gradient."""
         if recording.graph is None:
@@ -73,7 +78,9 @@ class Engine:
             if not tensor.is_leaf:
                 raise Unreplayable("sends gradients into a computation from outside the step", remedy="Move it inside.")
             if hook := torch_private.gradient_hook(tensor):
-                raise Unreplayable("is a hook on a tensor's gradient", locations.definition(hook))
+                if not inspect.isbuiltin(hook):
+                    raise Unreplayable("is a hook on a tensor's gradient", locations.definition(hook))
+                raise Unreplayable(f"trains a tensor with {hook.__name__} as a hook on its gradient")
         return learners
 
     def replay(

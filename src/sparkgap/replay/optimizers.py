@@ -70,6 +70,9 @@ class Planner:
         self._runtime = runtime
         self._packed: dict[tuple[Optimizer, int], _Packed] = {}
 
+    def release(self) -> None:
+        self._packed.clear()
+
     def plan(self, optimizer: Optimizer, with_grad: Container[int]) -> Update:
         """Prepare a step for the parameters whose `id` is in `with_grad`. Raises Unreplayable."""
         by_group = [[p for p in group["params"] if id(p) in with_grad] for group in optimizer.param_groups]

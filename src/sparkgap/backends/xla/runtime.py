@@ -35,6 +35,7 @@ class XLARuntime:
         self._compiles = 0
         self._counter = private.compile_count()
         self._clean_at = -1
+        self._fillers: dict[tuple[torch.Size, torch.dtype], Tensor] = {}
         self._on_compile: Callable[[int], None] | None = None
 
     @contextmanager
@@ -101,13 +102,22 @@ class XLARuntime:
     def views(self, flat: Tensor, shapes: Sequence[torch.Size]) -> list[Tensor]:
         views, start = [], 0
         for shape in shapes:
-            view = flat[start : start + shape.numel()].view(shape)
-            # Dropping the recorded slice keeps it out of the next cut. A stale view records it again when read.
-            private.replace(view, self.placeholder(shape, flat.dtype))
+            piece = flat[start : start + shape.numel()]
+            view = piece.view(shape)
+            # Dropping the recorded operations keeps them out of the next cut. A stale view records them when read.
+            private.replace(piece, self._filler(piece))
+            private.replace(view, self._filler(view))
             views.append(view)
             start += shape.numel()
         torch_private.announce_update(flat)
         return views
+
+    def _filler(self, like: Tensor) -> Tensor:
+        """What a stale view holds. A placeholder would not do, as a view of that view is computed from it."""
+        key = (like.shape, like.dtype)
+        if key not in self._fillers:
+            (self._fillers[key],) = self.upload([torch.zeros(like.shape, dtype=like.dtype, device="cpu")])
+        return self._fillers[key]
 
     def rehearse(self, function: TensorFunction, inputs: Sequence[Tensor]) -> Rehearsal:
         return program.rehearse(self, function, inputs)

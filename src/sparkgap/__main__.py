@@ -1,0 +1,5 @@
+import sys
+
+from sparkgap.cli import main
+
+sys.exit(main())
