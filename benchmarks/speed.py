@@ -1,16 +1,18 @@
 """Time per training step: sparkgap against stock Lightning on XLA's CPU backend, each in a process of its own.
 
-The figure is the median over 80 steps, less 8 of warm-up. The loss is read after every step, so queued work counts.
-Exits with 1 if the final losses disagree or a target is missed.
+A run is 80 steps, and its figure is their median, less 8 of warm-up. The loss is read after every step, so queued work
+counts. The contenders take turns for several runs, so that a slow minute of the machine falls on all of them, and
+the table has the median run. Exits with 1 if the final losses disagree or a target is missed.
 """
 
 import argparse
-import json
 import math
+import multiprocessing
 import statistics
-import subprocess
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from itertools import pairwise
 from typing import Any
 
@@ -40,16 +42,26 @@ def measure(contender: str, workload: str) -> dict[str, float]:
     return {"ms": 1000 * statistics.median(steps), "loss": clock.loss}
 
 
-def measure_in_child(contender: str, workload: str) -> dict[str, float]:
-    command = [sys.executable, __file__, workload, "--only", contender]
-    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()[-1])
+def take_turns(names: tuple[str, ...], workload: str, runs: int) -> list[dict[str, float]]:
+    """Return the median run of each contender."""
+    with ExitStack() as stack:
+        processes = [stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))) for _ in names]
+        rounds = [
+            [process.submit(measure, name, workload).result() for name, process in zip(names, processes, strict=True)]
+            for _ in range(runs)
+        ]
+    return [sorted(results, key=lambda run: run["ms"])[runs // 2] for results in zip(*rounds, strict=True)]
 
 
-def compare(workloads: list[str]) -> bool:
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=NAMES, help=f"any of {', '.join(NAMES)}")
+    parser.add_argument("--runs", type=int, default=5, help="runs of each contender")
+    arguments = parser.parse_args()
     print(f"{'workload':<10}{'stock ms':>10}{'sparkgap ms':>13}{'ratio':>8}{'target':>8}{'stock loss':>12}{'loss':>10}")
     passed = True
-    for workload in workloads:
-        stock, ours = (measure_in_child(contender, workload) for contender in ("stock", "sparkgap"))
+    for workload in arguments.workloads:
+        stock, ours = take_turns(("stock", "sparkgap"), workload, arguments.runs)
         ratio = stock["ms"] / ours["ms"]
         faults = [] if ratio >= TARGETS[workload] else ["TOO SLOW"]
         if not math.isclose(stock["loss"], ours["loss"], rel_tol=LOSS_TOLERANCE, abs_tol=LOSS_TOLERANCE):
@@ -60,19 +72,7 @@ def compare(workloads: list[str]) -> bool:
             f"{stock['loss']:>12.4f}{ours['loss']:>10.4f}  {', '.join(faults)}".rstrip(),
             flush=True,
         )
-    return passed
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=NAMES, help=f"any of {', '.join(NAMES)}")
-    parser.add_argument("--only", choices=("sparkgap", "stock", "cpu"), help="measure one contender in this process")
-    arguments = parser.parse_args()
-    if arguments.only:
-        for workload in arguments.workloads:
-            print(json.dumps(measure(arguments.only, workload)))
-        return 0
-    return 0 if compare(arguments.workloads) else 1
+    return 0 if passed else 1
 
 
 if __name__ == "__main__":

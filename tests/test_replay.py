@@ -62,8 +62,13 @@ def test_weights_are_updated_in_the_buffers_that_they_had():
     import torch_xla
 
     class Watched(Net):
+        def build(self):  # Buffers of one size can be mixed up, which costs a copy of each.
+            return nn.Sequential(nn.Linear(16, 130), *(nn.Linear(130, 130) for _ in range(3)))
+
         def on_train_batch_end(self, *_):
-            self.seen.append(torch_xla._XLAC._unsafe_buffer_pointer(self.net[0].weight))
+            state = self.trainer.optimizers[0].state
+            tensors = [tensor for layer in self.net[1:] for tensor in (layer.weight, state[layer.weight]["exp_avg"])]
+            self.seen.append(tuple(map(torch_xla._XLAC._unsafe_buffer_pointer, tensors)))
 
     assert len(set(fit(Watched).module.seen)) == 1
 

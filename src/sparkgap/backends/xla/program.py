@@ -36,6 +36,25 @@ def _trace(function: TensorFunction, inputs: list[Tensor]) -> tuple[Sequence[Ten
     return outputs, mutated, originals
 
 
+def _pairing_order(results: Sequence[Tensor], mutated: Sequence[int], positions: dict[int, int]) -> list[int]:
+    """Order the results, of which the first are the changed inputs, so that each of those gets its own old buffer.
+
+    Among buffers of one size, XLA gives the n-th donated parameter to the n-th result, and copies a tensor whose
+    buffer went to another. Parameters are in the order in which the results reach them, hence the iteration.
+    """
+    others = range(len(mutated), len(results))
+    first = [index for index in others if results[index].dim() == 0]
+    last = [index for index in others if results[index].dim() > 0]
+    changed = list(range(len(mutated)))
+    for _ in range(4 if changed else 0):
+        parameters = private.graph_inputs([results[index] for index in (*first, *changed, *last)])
+        ranks = {positions.get(identifier): rank for rank, (identifier, _) in enumerate(parameters)}
+        previous, changed = changed, sorted(changed, key=lambda index: ranks.get(mutated[index], len(parameters)))
+        if changed == previous:
+            break
+    return [*first, *changed, *last]
+
+
 class XLAProgram:
     """A compiled function. It is traced on placeholders, so no value of an input can become a constant."""
 
@@ -56,6 +75,9 @@ class XLAProgram:
             # torch_xla drops a result that repeats another or an input, unless it is a clone.
             results = [placeholders[position] for position in self._mutated] + [o for o in outputs if o is not None]
             results = [result.detach().clone() for result in results]
+            order = _pairing_order(results, self._mutated, positions)
+            results = [results[index] for index in order]
+            self._unshuffle = sorted(range(len(order)), key=order.__getitem__)
             # Scalars of equal value share one buffer through torch_xla's cache, so they are never donated.
             self._donated = [p for p in self._mutated if p not in self._keep and inputs[p].dim() > 0]
 
@@ -89,6 +111,7 @@ class XLAProgram:
                 raise
             self._compile(inputs)
             results = self._runtime.without_recording(private.run_cached, self._key, arguments)
+        results = [results[index] for index in self._unshuffle]
         fill = self._runtime.fill
         for position, result in zip(self._mutated, results, strict=False):
             fill(inputs[position], result)
