@@ -201,7 +201,7 @@ def test_one_device_of_several():
             assert_same(run.observed(), expected, 2e-5)
         with pytest.raises(ValueError, match="devices=3 cannot be used: this host has 4 XLA devices"):
             fit(Placed, devices=3)
-        with pytest.raises(Exception, match=r"device=3 and the Trainer has devices=.2."):
+        with pytest.raises(Exception, match=r"device=3, which contradicts devices=.2."):
             fit(Placed, strategy=sparkgap.SingleDeviceXLAStrategy(3), devices=[2])
         """,
         CPU_NUM_DEVICES="4",

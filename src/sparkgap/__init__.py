@@ -1,26 +1,27 @@
 """Correct and fast PyTorch Lightning training on XLA devices."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from sparkgap import exports
+from sparkgap.registration import register
 
 if TYPE_CHECKING:
-    from sparkgap.plugins import (
+    from sparkgap.plugins.trainer import (
         SingleDeviceXLAStrategy,
         TPUAccelerator,
         XLAAccelerator,
         XLACheckpointIO,
         XLAPrecision,
+        auto_strategy,
     )
 
-__all__ = ["SingleDeviceXLAStrategy", "TPUAccelerator", "XLAAccelerator", "XLACheckpointIO", "XLAPrecision"]
-
-
-def __getattr__(name: str) -> Any:
-    # Lightning takes seconds to import, so it loads with the first name that needs it.
-    if name in __all__:
-        return getattr(import_module("sparkgap.plugins"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return sorted([*globals(), *__all__])
+__all__ = [
+    "SingleDeviceXLAStrategy",
+    "TPUAccelerator",
+    "XLAAccelerator",
+    "XLACheckpointIO",
+    "XLAPrecision",
+    "auto_strategy",
+    "register",
+]
+__getattr__, __dir__ = exports.lazily(globals(), "sparkgap.plugins.trainer")

@@ -97,3 +97,7 @@ def scoped_kernels() -> Iterator[torch.library.Library]:
     """A library of ATen kernels that are withdrawn at the end of the block."""
     with torch.library._scoped_library("aten", "IMPL") as library:
         yield library
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1  # type: ignore[attr-defined]

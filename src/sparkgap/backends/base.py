@@ -46,6 +46,9 @@ class Runtime(Protocol):
     def cut(self) -> None:
         """Start all recorded work, so that the next operation begins a new graph."""
 
+    def follow_host_seed(self) -> None:
+        """Seed the operations that follow from the present state of torch's generator, as every cut does."""
+
     def compiles(self) -> int:
         """Count the programs compiled while this runtime was active."""
 
@@ -95,6 +98,9 @@ class Backend(Protocol):
 
     def kind(self) -> str:
         """Name the hardware, for people to read."""
+
+    def is_chip(self) -> bool:
+        """Whether the devices that `count` found are hardware of their own, rather than the host's CPU."""
 
     def start(self, index: int) -> Runtime: ...
 

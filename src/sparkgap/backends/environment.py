@@ -1,8 +1,8 @@
-"""Temporary changes to environment variables."""
+"""Temporary changes to the state of the process."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 
 @contextmanager
@@ -17,3 +17,23 @@ def variable(name: str, value: str) -> Iterator[None]:
             os.environ.pop(name, None)
         else:
             os.environ[name] = previous
+
+
+def shared(change: Callable[[], AbstractContextManager[None]]) -> Callable[[], AbstractContextManager[None]]:
+    """Let several users, which may leave in any order, hold one change. The last to leave undoes it."""
+    users, undo = 0, ExitStack()
+
+    @contextmanager
+    def hold() -> Iterator[None]:
+        nonlocal users
+        if users == 0:
+            undo.enter_context(change())
+        users += 1
+        try:
+            yield
+        finally:
+            users -= 1
+            if users == 0:
+                undo.close()
+
+    return hold

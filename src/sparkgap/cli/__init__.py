@@ -24,4 +24,20 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"sparkgap {metadata.version('sparkgap')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     commands.add_parser("demo", help="train a small CNN on handwritten digits, with and without replay")
+    devices = commands.add_parser("devices", help="show every backend, and why it is not usable if it is not")
+    devices.add_argument("--json", action="store_true", help="print a JSON list")
+    commands.add_parser("doctor", help="check the installation, and compare a few steps with the CPU's")
+    run = commands.add_parser(
+        "run",
+        help="run an unchanged script after sparkgap.register()",
+        usage="sparkgap run [-h] [--accelerator NAME] script.py [args ...]",
+    )
+    run.add_argument(
+        "--accelerator",
+        default="auto",
+        choices=("auto", "tpu", "xla", "cpu", "cuda", "gpu", "mps"),
+        metavar="NAME",
+        help='what accelerator="auto" means in the script: one of %(choices)s',
+    )
+    run.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
     return parser

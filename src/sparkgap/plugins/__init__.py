@@ -1,8 +1,7 @@
-"""The classes that plug into Lightning."""
+"""The classes that plug into Lightning.
 
-from .accelerator import TPUAccelerator, XLAAccelerator
-from .checkpoint_io import XLACheckpointIO
-from .precision import XLAPrecision
-from .strategy import SingleDeviceXLAStrategy
+Imports within this package are relative, because `sparkgap.standalone` loads it a second time.
+"""
 
-__all__ = ["SingleDeviceXLAStrategy", "TPUAccelerator", "XLAAccelerator", "XLACheckpointIO", "XLAPrecision"]
+# After `register()`, this import loads our other modules, so none of them may be half loaded by then.
+import lightning  # noqa: F401

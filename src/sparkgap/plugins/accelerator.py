@@ -9,14 +9,28 @@ from sparkgap.backends.base import Backend
 from sparkgap.backends.xla import TPUBackend, XLABackend
 
 from .devices import parse_devices
-from .namespace import Accelerator, MisconfigurationException, ParallelStrategy, Trainer, rank_zero_warn
+from .mixing import NamesItsImport
+from .namespace import (
+    FOR_FABRIC,
+    FOR_TRAINER,
+    Accelerator,
+    MisconfigurationException,
+    ParallelStrategy,
+    Trainer,
+    rank_zero_warn,
+)
 
 _MB = 2**20
+_REMEDY = (
+    f"Pass strategy={FOR_TRAINER}.SingleDeviceXLAStrategy() (for Fabric, from {FOR_FABRIC}), "
+    "or call sparkgap.register() first."
+)
 
 
-class XLAAccelerator(Accelerator):
+class XLAAccelerator(NamesItsImport, Accelerator):
     """Any PJRT device that torch_xla drives: TPU, CPU, Neuron or a plug-in. `PJRT_DEVICE` chooses among them."""
 
+    exported_by = (FOR_TRAINER, FOR_FABRIC)
     backend: ClassVar[Backend] = XLABackend()
 
     def __init__(self) -> None:
@@ -28,21 +42,20 @@ class XLAAccelerator(Accelerator):
         if device.type != self.backend.device_type:
             raise MisconfigurationException(
                 f"{type(self).__name__} needs an {self.backend.device_type!r} device, but the strategy's is "
-                f"{str(device)!r}. Pass strategy=sparkgap.SingleDeviceXLAStrategy() to the Trainer."
+                f"{str(device)!r}. {_REMEDY}"
             )
         self.backend.require()
 
     @override
     def setup(self, trainer: Trainer) -> None:
-        from .strategy import SingleDeviceXLAStrategy
+        from .one_device import OneDevice
 
-        if isinstance(trainer.strategy, SingleDeviceXLAStrategy):
+        if isinstance(trainer.strategy, OneDevice):
             return
         problem = f"{type(trainer.strategy).__name__} does not know how to drive an XLA device"
-        remedy = "Pass strategy=sparkgap.SingleDeviceXLAStrategy() to the Trainer."
         if isinstance(trainer.strategy, ParallelStrategy):
-            raise MisconfigurationException(f"{problem}, and would not combine the gradients. {remedy}")
-        rank_zero_warn(f"{problem}: the run will be slow and may differ from the CPU's. {remedy}")
+            raise MisconfigurationException(f"{problem}, and would not combine the gradients. {_REMEDY}")
+        rank_zero_warn(f"{problem}: the run will be slow and may differ from the CPU's. {_REMEDY}")
 
     @override
     def teardown(self) -> None:
@@ -104,3 +117,15 @@ class TPUAccelerator(XLAAccelerator):
     """XLA on TPUs. It is available only where chips are attached, so it never trains on the CPU instead."""
 
     backend = TPUBackend()
+
+
+ACCELERATORS = {accelerator.name(): accelerator for accelerator in (TPUAccelerator, XLAAccelerator)}
+"""By name, in order of preference."""
+
+
+def attached_chip() -> str | None:
+    """Name the accelerator for the best chip on this host. XLA's CPU backend is no chip."""
+    for name, accelerator in ACCELERATORS.items():
+        if accelerator.is_available() and accelerator.backend.is_chip():
+            return name
+    return None

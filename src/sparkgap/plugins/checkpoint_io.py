@@ -1,18 +1,67 @@
-"""Checkpoints of CPU tensors."""
+"""Checkpoints of CPU tensors, written atomically."""
 
+import zipfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import fsspec
+import torch
 from typing_extensions import override
 
+from sparkgap.storage import write_atomically
+
 from . import placement
-from .namespace import TorchCheckpointIO
+from .mixing import NamesItsImport
+from .namespace import FOR_FABRIC, FOR_TRAINER, TorchCheckpointIO
 
 
-class XLACheckpointIO(TorchCheckpointIO):
-    """Writes ordinary Lightning checkpoints, which load without torch_xla."""
+class XLACheckpointIO(NamesItsImport, TorchCheckpointIO):
+    """Writes ordinary Lightning checkpoints, which load without torch_xla. A failed write leaves the old file whole."""
+
+    exported_by = (FOR_TRAINER, FOR_FABRIC)
 
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
+        if storage_options is not None:
+            raise TypeError(
+                f"storage_options={storage_options!r} has no meaning for {type(self).__name__}. "
+                "Configure the file system through fsspec, or override save_checkpoint."
+            )
         on_host = placement.host_copy(checkpoint, lambda tensors: [tensor.cpu() for tensor in tensors])
-        super().save_checkpoint(on_host, path, storage_options)
+        try:
+            write_atomically(str(path), partial(torch.save, on_host))
+        except (OSError, RuntimeError) as error:
+            # When a write fails, torch raises an error of its own while it closes the archive.
+            cause = error if isinstance(error, OSError) else error.__context__
+            if not isinstance(cause, OSError) or cause.errno is None:
+                raise
+            raise OSError(
+                cause.errno,
+                f"The checkpoint {str(path)!r} could not be written: {cause.strerror}. An earlier file of that name is "
+                "unchanged. Free some space, or save to another place",
+            ) from error
+
+    @override
+    def load_checkpoint(
+        self, path: str | Path, map_location: Any = "cpu", weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        try:
+            return super().load_checkpoint(path, map_location, weights_only)
+        except Exception as error:
+            size = _size_if_incomplete(str(path))
+            if size is None:
+                raise
+            raise RuntimeError(
+                f"{str(path)!r} ({size} bytes) is not a whole checkpoint: it is cut short, or of another format. "
+                "Copy it again, or resume from an earlier checkpoint."
+            ) from error
+
+
+def _size_if_incomplete(url: str) -> int | None:
+    """A checkpoint is a zip archive, whose index comes last."""
+    try:
+        with fsspec.open(url, "rb", expand=False) as file:
+            return None if zipfile.is_zipfile(file) else int(file.seek(0, 2))
+    except (OSError, ValueError, ImportError):
+        return None

@@ -1,21 +1,25 @@
 """Every private name of Lightning that sparkgap uses. tests/test_contracts.py pins their behaviour."""
 
+import functools
 import inspect
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from importlib import import_module
+from typing import Any, Literal
 from unittest import mock
 
-from lightning.pytorch.loops.optimization.automatic import Closure, ClosureResult
-from lightning.pytorch.plugins.io.wrapper import _WrappingCheckpointIO as WrappingCheckpointIO
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .namespace import LightningModule, Trainer
+from .namespace import IMPORTS, LightningModule, SIGTERMException, Trainer, fabric, pytorch
 
-__all__ = ["WrappingCheckpointIO"]
+Closure = pytorch.loops.optimization.automatic.Closure
+ClosureResult = pytorch.loops.optimization.automatic.ClosureResult
+WrappingCheckpointIO = import_module(f"{pytorch.__name__}.plugins.io.wrapper")._WrappingCheckpointIO
+TrainerConnector = import_module(f"{pytorch.__name__}.trainer.connectors.accelerator_connector")._AcceleratorConnector
+FabricConnector = fabric.connector._Connector
 
 LOGGED_VALUES = "_logger_connector"
 """The attribute through which `trainer.callback_metrics` and its kin reach what `self.log` has stored."""
@@ -59,17 +63,117 @@ def without_inference_mode(trainer: Trainer) -> Iterator[None]:
         yield
 
 
-def precision_flag() -> str | None:
-    """The `precision=` of the Trainer that is handing its choices to a strategy right now.
+def translate_choices(connector: Any, choose: Callable[[Any, Any], tuple[Any, Any]]) -> None:
+    """Pass each `strategy=` and `accelerator=` through `choose`. No public hook comes early enough."""
+    check = connector._check_config_and_set_final_flags
 
-    Only the stack tells its stock plug-in, which stands for the flag, from one that the user chose.
+    @functools.wraps(check)
+    def check_chosen(self: Any, strategy: Any, accelerator: Any, **others: Any) -> None:
+        check(self, *choose(strategy, accelerator), **others)
+
+    connector._check_config_and_set_final_flags = check_chosen
+
+
+def has_accelerator(strategy: Any) -> bool:
+    return getattr(strategy, "_accelerator", None) is not None
+
+
+def package_being_configured() -> str | None:
+    """The package of the Trainer or Fabric that is checking its arguments right now."""
+    connector = _running_connector("_check_config_and_set_final_flags", "_lazy_init_strategy")
+    return next((name for name in IMPORTS if type(connector).__module__.startswith(f"{name}.")), None)
+
+
+def precision_flag(held: Any) -> str | None:
+    """The `precision=` of the Trainer or Fabric that is handing its choices to a strategy, which holds `held`.
+
+    Only the stack tells the stock plug-in that stands for the flag from one that the user chose.
     """
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        if frame.f_code.co_name == "_lazy_init_strategy":
-            connector = frame.f_locals["self"]
-            is_users = connector._precision_plugin_flag not in (None, connector.strategy._precision_plugin)
-            return None if is_users else str(connector._precision_flag)
+    connector = _running_connector("_lazy_init_strategy")
+    if isinstance(connector, TrainerConnector) and connector._precision_plugin_flag in (None, held):
+        return connector._precision_flag
+    if isinstance(connector, FabricConnector) and connector._precision_instance in (None, held):
+        return connector._precision_input
     return None
+
+
+def _running_connector(*methods: str) -> Any:
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return next((frame.f_locals["self"] for frame in frames if frame.f_code.co_name in methods), None)
+
+
+def fabric_checkpoint(strategy: Any, state: dict[str, Any], filters: Any) -> dict[str, Any]:
+    """Replace modules, optimizers and the like with their state dicts."""
+    return strategy._convert_stateful_objects_in_state(state, filter=filters or {})
+
+
+@contextmanager
+def stopping_between_steps(trainer: Trainer, end_batch: Callable[[], None]) -> Iterator[None]:
+    """Call `end_batch` once a batch is counted, and make SIGTERM wait for accumulated gradients to be applied."""
+    loop = trainer.fit_loop.epoch_loop
+    finish = loop.on_advance_end
+
+    def finish_batch(fetcher: Any) -> None:
+        end_batch()
+        try:
+            finish(fetcher)
+        except SIGTERMException:  # It is raised last, and again after the next batch.
+            if not (is_accumulating(trainer) and trainer.lightning_module.automatic_optimization):
+                raise
+
+    with mock.patch.object(loop, "on_advance_end", finish_batch):
+        yield
+
+
+def training_loaders(trainer: Trainer) -> list[Any]:
+    loaders = trainer.fit_loop._combined_loader
+    return loaders.flattened if loaders is not None else []
+
+
+def position_in_epoch(trainer: Trainer) -> Literal["within", "before_validation", "end"]:
+    """Say whether batches of this epoch are left, only its validation, or nothing."""
+    loop = trainer.fit_loop.epoch_loop
+    progress: Any = loop.batch_progress.current
+    if not loop._num_ready_batches_reached() or progress.processed < progress.ready:
+        return "within"
+    fetcher = trainer.fit_loop._data_fetcher
+    is_due = progress.completed < progress.processed and fetcher is not None and loop._should_check_val_fx(fetcher)
+    return "before_validation" if is_due else "end"
+
+
+@contextmanager
+def starting_next_epoch_afresh(
+    trainer: Trainer, rewind: Callable[[], None], validation_was_due: bool
+) -> Iterator[None]:
+    """Call `rewind`, then begin the next epoch of a resumed fit as an unbroken fit would.
+
+    Left alone, Lightning keeps an iterator that it made before the fit began, and may skip the epoch's start hooks.
+    """
+    fit_loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
+    start_epoch = fit_loop.on_advance_start
+    is_pending = True
+
+    def start_epoch_afresh() -> None:
+        nonlocal is_pending
+        progress: Any = fit_loop.epoch_progress
+        if is_pending and progress.total.processed == progress.total.started:  # Otherwise it closes the old one first.
+            is_pending = False
+            rewind()
+            if validation_was_due:  # This skips the validation, but draws its loader's seed.
+                epoch_loop.val_loop.increment_progress_to_evaluation_end()
+            if epoch_loop.restarted_on_train_batch_end:
+                epoch_loop.batch_progress.increment_completed()
+                epoch_loop._batches_that_stepped += 1
+            for tracker in (progress.total, progress.current):
+                tracker.completed = tracker.processed
+            for loop in (fit_loop, epoch_loop, epoch_loop.val_loop):
+                loop.on_iteration_done()
+            if interval := trainer.reload_dataloaders_every_n_epochs:  # type: ignore[attr-defined]
+                fit_loop._last_train_dl_reload_epoch = (trainer.current_epoch - 1) // interval * interval
+        start_epoch()
+
+    with mock.patch.object(fit_loop, "on_advance_start", start_epoch_afresh):
+        yield
 
 
 def is_plain_closure(closure: Any) -> bool:

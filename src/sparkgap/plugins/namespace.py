@@ -1,25 +1,42 @@
-"""Lightning's public names."""
+"""Lightning's public names, from the package that this copy of the plug-ins serves."""
 
-from lightning.fabric.plugins import CheckpointIO, TorchCheckpointIO
-from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.accelerators import Accelerator
-from lightning.pytorch.plugins import HalfPrecision, Precision
-from lightning.pytorch.strategies import ParallelStrategy, SingleDeviceStrategy
-from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "Accelerator",
-    "Callback",
-    "CheckpointIO",
-    "HalfPrecision",
-    "LightningModule",
-    "MisconfigurationException",
-    "ParallelStrategy",
-    "Precision",
-    "SingleDeviceStrategy",
-    "TorchCheckpointIO",
-    "Trainer",
-    "rank_zero_info",
-    "rank_zero_warn",
-]
+if TYPE_CHECKING or not __name__.startswith("sparkgap.standalone."):
+    from lightning import fabric, pytorch
+else:
+    import lightning_fabric as fabric
+    import pytorch_lightning as pytorch
+
+IMPORTS = {
+    "lightning.pytorch": "sparkgap",
+    "lightning.fabric": "sparkgap.fabric",
+    "pytorch_lightning": "sparkgap.standalone",
+    "lightning_fabric": "sparkgap.standalone.fabric",
+}
+"""The module that users import for each of Lightning's packages."""
+FOR_TRAINER, FOR_FABRIC = IMPORTS[pytorch.__name__], IMPORTS[fabric.__name__]
+
+Accelerator = pytorch.accelerators.Accelerator
+Callback = pytorch.Callback
+LightningModule = pytorch.LightningModule
+ModelCheckpoint = pytorch.callbacks.ModelCheckpoint
+ParallelStrategy = pytorch.strategies.ParallelStrategy
+Precision = pytorch.plugins.Precision
+SingleDeviceStrategy = pytorch.strategies.SingleDeviceStrategy
+Trainer = pytorch.Trainer
+TRAINER_REGISTRIES = (pytorch.accelerators.AcceleratorRegistry, pytorch.strategies.StrategyRegistry)
+
+CheckpointIO = fabric.plugins.CheckpointIO
+Fabric = fabric.Fabric
+FabricAccelerator = fabric.accelerators.Accelerator
+FabricPrecision = fabric.plugins.Precision
+FabricSingleDeviceStrategy = fabric.strategies.SingleDeviceStrategy
+HalfPrecision = fabric.plugins.HalfPrecision
+TorchCheckpointIO = fabric.plugins.TorchCheckpointIO
+FABRIC_REGISTRIES = (fabric.accelerators.ACCELERATOR_REGISTRY, fabric.strategies.STRATEGY_REGISTRY)
+
+MisconfigurationException = pytorch.utilities.exceptions.MisconfigurationException
+SIGTERMException = pytorch.utilities.exceptions.SIGTERMException
+rank_zero_info = pytorch.utilities.rank_zero_info
+rank_zero_warn = pytorch.utilities.rank_zero_warn

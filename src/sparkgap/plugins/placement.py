@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, Parameter
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
@@ -24,6 +24,14 @@ def to_device(module: Module, runtime: Runtime) -> None:
     _warn_of_overlaps(module)
     _move(module, "cpu", partial(_upload_once, upload=runtime.upload))
     module.to(runtime.device)
+
+
+def state_to_device(optimizer: Optimizer, runtime: Runtime) -> None:
+    for parameter, state in optimizer.state.items():
+        # Optimizers keep their step counts on the host.
+        names = [name for name, value in state.items() if isinstance(value, Tensor) and value.is_cpu and name != "step"]
+        if names and parameter.device == runtime.device:
+            state.update(zip(names, runtime.upload([state[name] for name in names]), strict=True))
 
 
 def to_host(module: Module, optimizers: Iterable[Optimizer], runtime: Runtime) -> None:
@@ -50,7 +58,15 @@ def map_tensors(data: Any, function: Callable[[Tensor], Tensor]) -> Any:
         return result
     if isinstance(data, Tensor):
         return function(data)
-    return apply_to_collection(data, (Tensor, dict), map_tensors, function, allow_frozen=True)
+    if isinstance(data, Module):  # `save_hyperparameters` stores a module that was an argument.
+        pairs = [(tensor, function(tensor)) for tensor in (*data.parameters(), *data.buffers())]
+        memo = {
+            id(old): Parameter(new, old.requires_grad) if isinstance(old, Parameter) else new
+            for old, new in pairs
+            if new is not old
+        }
+        return copy.deepcopy(data, memo) if memo else data
+    return apply_to_collection(data, (Tensor, dict, Module), map_tensors, function, allow_frozen=True)
 
 
 @torch.no_grad()

@@ -6,20 +6,18 @@ from typing import Any
 
 import torch
 from torch.nn import Module
-from torch.optim import Optimizer
 from typing_extensions import override
 
-from sparkgap.replay.clipping import Clipping
-
-from .namespace import HalfPrecision, Precision
+from .mixing import NamesItsImport
+from .namespace import FabricPrecision, HalfPrecision
 
 _SUPPORTED = ("32-true", "bf16-true", "bf16-mixed")
 _ALIASES = {"32": "32-true", "bf16": "bf16-mixed"}
 _NEAREST = {"16-true": "bf16-true", "64-true": "32-true", "64": "32-true"}
 
 
-class XLAPrecision(Precision):
-    """Train in `"32-true"`, `"bf16-true"` or `"bf16-mixed"`."""
+class DevicePrecision(NamesItsImport, FabricPrecision):
+    """What the precision plug-ins of Trainer and Fabric have in common."""
 
     def __init__(self, precision: str | int = "32-true") -> None:
         name = _ALIASES.get(str(precision), str(precision))
@@ -30,7 +28,7 @@ class XLAPrecision(Precision):
                 f"the choices are {', '.join(map(repr, _SUPPORTED))}."
             )
         self.precision = name  # type: ignore[assignment]
-        self._dtypes = HalfPrecision("bf16-true") if name == "bf16-true" else Precision()
+        self._dtypes = HalfPrecision("bf16-true") if name == "bf16-true" else FabricPrecision()
 
     @override
     def convert_module(self, module: Module) -> Module:
@@ -55,10 +53,3 @@ class XLAPrecision(Precision):
         # Autocast's cache would keep a weight's cast across an update in manual optimization.
         with torch.autocast("xla", torch.bfloat16, cache_enabled=False) if mixed else self._dtypes.forward_context():
             yield
-
-    @override
-    def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: int | float) -> None:
-        grads = [parameter.grad for parameter in self.main_params(optimizer) if parameter.grad is not None]
-        with torch.no_grad():
-            for grad, clipped in zip(grads, Clipping(by_norm=True, limit=float(clip_val))(grads), strict=True):
-                grad.copy_(clipped)

@@ -108,6 +108,7 @@ class Engine:
             self._runtime.fill(slot, value)
             if requires_grad:
                 _WithoutHistory.apply(slot, _ANCHOR)
+        recording.is_filled = True
         if objective is None:
             return Outcome()
         loss, *grads = results[len(recording.slots) :]
@@ -143,6 +144,12 @@ class Engine:
             values = recording.graph.run([tensor.to(device) for tensor in recording.inputs])
         for slot, value in zip(recording.slots, values, strict=True):
             slot.copy_(value)
+
+    def abandon(self, recording: Recording) -> None:
+        """After a failure, give data to slots that the step has stored: reading an empty one aborts the process."""
+        if not recording.is_filled:
+            with torch.no_grad():
+                self.trace(recording)
 
     def accumulate(self, grads: Sequence[tuple[Tensor, Tensor]]) -> None:
         """Add gradients to `.grad`, as a backward pass does."""

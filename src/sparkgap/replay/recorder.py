@@ -28,6 +28,7 @@ class Recording:
     graph: StepGraph | None = None
     inputs: list[Tensor] = field(default_factory=list)
     slots: list[Tensor] = field(default_factory=list)
+    is_filled: bool = False
 
 
 @dataclass

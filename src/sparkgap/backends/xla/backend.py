@@ -72,6 +72,9 @@ class XLABackend:
 
         return str(private.runtime.device_type())
 
+    def is_chip(self) -> bool:
+        return self.kind() != "CPU"
+
     def start(self, index: int) -> Runtime:
         self.require()
         from sparkgap.backends.xla.runtime import XLARuntime
@@ -110,6 +113,9 @@ class TPUBackend(XLABackend):
                 f"A TPU is attached, but torch_xla has selected PJRT_DEVICE={self.kind()!r}. "
                 "Install sparkgap's `tpu` extra, which brings libtpu, and set PJRT_DEVICE=TPU."
             )
+
+    def is_chip(self) -> bool:
+        return True
 
     def _count(self) -> int:
         from sparkgap.backends.xla import private

@@ -11,13 +11,16 @@ from torch_xla.core.xla_builder import create_placeholder_tensor
 
 from sparkgap import torch_private
 from sparkgap.backends.base import HostRoundTrip, Rehearsal, TensorFunction
-from sparkgap.backends.xla import analysis, kernels, private, program
-from sparkgap.backends.xla.seeds import Seeds
+from sparkgap.backends.environment import shared
+from sparkgap.backends.xla import analysis, kernels, private, program, seeds
 
 _T = TypeVar("_T")
 
 # By default a TPU multiplies float32 matrices in bfloat16. torch's own setting decides instead.
 _MATMUL_PRECISION = {"highest": "highest", "high": "high", "medium": "default"}
+
+_corrected_kernels = shared(kernels.corrected_kernels)
+_following_manual_seed = shared(lambda: torch_private.on_manual_seed(seeds.restart_all))
 
 
 class XLARuntime:
@@ -31,7 +34,7 @@ class XLARuntime:
                 f"Pass an index up to {len(devices) - 1}."
             )
         self.device: torch.device = devices[index]
-        self.seeds = Seeds(self.device)
+        self.seeds = seeds.of(self.device)
         self._compiles = 0
         self._counter = private.compile_count()
         self._clean_at = -1
@@ -47,8 +50,8 @@ class XLARuntime:
             # before XLA started. On the calling thread it needs none.
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             stack.enter_context(private.matmul_precision(_MATMUL_PRECISION[torch.get_float32_matmul_precision()]))
-            stack.enter_context(kernels.corrected_kernels())
-            stack.enter_context(torch_private.on_manual_seed(self.seeds.restart))
+            stack.enter_context(_corrected_kernels())
+            stack.enter_context(_following_manual_seed())
             if debug:
                 self._on_compile = stack.enter_context(analysis.analysing())
             self.seeds.renew()
@@ -61,6 +64,10 @@ class XLARuntime:
             torch_xla.sync(reset_scope=False)
             self._clean_at = private.tensors_made()
             self.compiles()
+        self.seeds.renew()
+
+    def follow_host_seed(self) -> None:
+        self.seeds.settle()
         self.seeds.renew()
 
     def is_clean(self) -> bool:

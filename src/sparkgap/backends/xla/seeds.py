@@ -28,9 +28,6 @@ class Seeds:
         self._given = _peek(generator)
         xm.set_rng_state(self._given, self._device)
 
-    def restart(self, seed: int) -> None:
-        self.renew(torch.Generator().manual_seed(seed))
-
     def draw(self) -> torch.Tensor:
         """Return the seed for one run of a compiled program."""
         self.settle()
@@ -38,6 +35,19 @@ class Seeds:
         _advance()
         self.renew()
         return torch.tensor(seed)
+
+
+_by_device: dict[torch.device, Seeds] = {}
+
+
+def of(device: torch.device) -> Seeds:
+    """A device has one seed, however many runs use it."""
+    return _by_device.setdefault(device, Seeds(device))
+
+
+def restart_all(seed: int) -> None:
+    for seeds in _by_device.values():
+        seeds.renew(torch.Generator().manual_seed(seed))
 
 
 def _peek(generator: torch.Generator) -> int:

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from sparkgap.backends.base import Runtime
 
-from . import lightning_private
-from .namespace import LightningModule
+from .. import lightning_private
+from ..namespace import LightningModule
 
 
 class DeferredLog:

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from . import lightning_private
-from .namespace import Callback, LightningModule, Trainer
+from .. import lightning_private
+from ..namespace import Callback, LightningModule, Trainer
 from .precision import XLAPrecision
 
 

@@ -9,8 +9,7 @@ A batch takes one of three paths through these:
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -18,16 +17,19 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from sparkgap.backends.base import Runtime
+from sparkgap.interrupts import HeldInterrupt
 from sparkgap.replay import locations
 from sparkgap.replay.clipping import Clipping
 from sparkgap.replay.engine import Engine, Objective, Outcome
 from sparkgap.replay.optimizers import Planner, Update, check_known
 from sparkgap.replay.recorder import Recorder, Recording
 from sparkgap.replay.report import Fallback, Report, Unreplayable, record_fallback, refusal
+from sparkgap.replay.updater import step_known, unfused
 
-from . import hooks, lightning_private
+from .. import lightning_private
+from ..namespace import Trainer, rank_zero_info
+from . import hooks
 from .deferred_log import DeferredLog
-from .namespace import Trainer, rank_zero_info
 
 _STEP = "training_step"
 _FORBIDDEN = {
@@ -58,6 +60,7 @@ class TrainingSteps:
         self._engine = Engine(runtime, trainer.precision_plugin.train_step_context)
         self._planner = Planner(runtime)
         self._log = DeferredLog(self._module)
+        self._interrupt = HeldInterrupt()
         self._takes_iterator = "dataloader_iter" in inspect.signature(self._module.training_step).parameters
         self._batch_is_counted = False
         self._replayed = False
@@ -67,6 +70,7 @@ class TrainingSteps:
 
     def release(self) -> None:
         """Free device memory now, rather than when the garbage collector finds this object."""
+        self._interrupt.release(deliver=False)
         self._recorder.release()
         self._engine.release()
         self._planner.release()
@@ -75,21 +79,31 @@ class TrainingSteps:
     def start_batch(self) -> None:
         self._batch_is_counted = False
 
+    def end_batch(self) -> None:
+        self._interrupt.release()
+
     def training_step(self, args: Sequence[Any], plain_step: Callable[[], Any]) -> Any:
         self._replayed, self._outcome = False, None
         if not self._replay:
             return self._trace(plain_step)
         try:
             self._check_configuration()
+            self._interrupt.hold()
             with self._log.collecting(), self._trainer.precision_plugin.train_step_context():
                 recording = self._recorder.record(args)
         except Unreplayable as error:
+            self._interrupt.release()
             cause, step = error.fresh(), plain_step
         else:
             try:
                 return self._launch(recording)
             except Unreplayable as error:
                 cause, step = error.fresh(), lambda: self._trace_recording(recording)
+                if self._replay == "require":
+                    self._engine.abandon(recording)
+            except BaseException:
+                self._engine.abandon(recording)
+                raise
         location = locations.definition(self._module.training_step)
         if self._replay == "require":
             raise refusal(cause, _STEP, location)
@@ -126,8 +140,15 @@ class TrainingSteps:
         if is_known:
             loss = self._step_known(optimizer, closure)
         else:
-            with _unfused(optimizer):
-                loss = self._trainer.precision_plugin.optimizer_step(optimizer, self._module, closure, **kwargs)
+
+            def closure_then_hold() -> Any:
+                loss = closure()
+                self._interrupt.hold()
+                return loss
+
+            with unfused(optimizer):
+                plugin = self._trainer.precision_plugin
+                loss = plugin.optimizer_step(optimizer, self._module, closure_then_hold, **kwargs)
             self._finish_traced()
         return loss
 
@@ -143,13 +164,9 @@ class TrainingSteps:
                 self._log.flush(_STEP, self._runtime)
                 return loss
             lightning_private.before_optimizer_step(self._module, optimizer)
-        with_grad = {id(p) for group in optimizer.param_groups for p in group["params"] if p.grad is not None}
-        try:
-            self._engine.update(self._planner.plan(optimizer, with_grad), replay=self._replayed)
-        except Unreplayable as cause:
+        self._interrupt.hold()
+        if cause := step_known(optimizer, self._planner, self._engine, replay=self._replayed):
             self._note(cause)
-            with _unfused(optimizer):
-                optimizer.step()
             self._replayed = False
         if not self._replayed:
             self._finish_traced()
@@ -247,16 +264,3 @@ class TrainingSteps:
         if note not in self._report.notes:
             self._report.notes.append(note)
             rank_zero_info(f"{note.location} {note.reason}, so the optimizer's update is traced at every step.")
-
-
-@contextmanager
-def _unfused(optimizer: Optimizer) -> Iterator[None]:
-    """Step with the plain implementation: XLA has no fused kernels, and fuses the plain operations by itself."""
-    groups = [group for group in getattr(optimizer, "param_groups", ()) if group.get("fused")]
-    for group in groups:
-        group["fused"] = False
-    try:
-        yield
-    finally:
-        for group in groups:
-            group["fused"] = True

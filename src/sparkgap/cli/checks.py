@@ -1,0 +1,98 @@
+"""The training runs behind `sparkgap doctor`."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import lightning as L
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, TensorDataset
+
+from sparkgap.plugins.accelerator import ACCELERATORS
+from sparkgap.plugins.trainer import SingleDeviceXLAStrategy
+
+
+class Result(NamedTuple):
+    name: str
+    passed: bool
+    detail: str
+
+
+class Probe(L.LightningModule):
+    """A convolution with batch norm, attention, layer norm, and an embedding that is tied to the head."""
+
+    def __init__(self, dropout: float) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(12, 16)
+        self.mixer = nn.Sequential(nn.Conv1d(16, 16, 3, padding=1, bias=False), nn.BatchNorm1d(16), nn.GELU())
+        self.norm = nn.Sequential(nn.LayerNorm(16), nn.Dropout(dropout))
+        self.head = nn.Linear(16, 12, bias=False)
+        self.head.weight = self.tokens.weight
+
+    def training_step(self, batch: list[Tensor]) -> Tensor:
+        x = self.mixer(self.tokens(batch[0]).transpose(1, 2)).transpose(1, 2)
+        x = x + F.scaled_dot_product_attention(x, x, x, is_causal=True)
+        return F.cross_entropy(self.head(self.norm(x)).flatten(0, 1).float(), batch[0].roll(1, 1).flatten())
+
+    def configure_optimizers(self) -> Any:
+        # A large eps keeps rounding in a gradient near zero from deciding the direction of an update.
+        optimizer = torch.optim.AdamW(self.parameters(), lr=0.03, eps=1e-2)
+        return [optimizer], [{"scheduler": torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9), "interval": "step"}]
+
+    def train_dataloader(self) -> DataLoader[Any]:
+        text = torch.randint(12, (32, 8), generator=torch.Generator().manual_seed(0))
+        return DataLoader(TensorDataset(text), batch_size=8, shuffle=True)
+
+
+def run_all(accelerator: str) -> Iterator[Result]:
+    checks: list[tuple[str, Callable[[], float], float]] = [
+        ("32-true, replayed", partial(_against_cpu, accelerator, "require", "32-true"), 1e-2),
+        ("32-true, traced", partial(_against_cpu, accelerator, False, "32-true"), 1e-2),
+        ("bf16-mixed, replayed", partial(_against_cpu, accelerator, "require", "bf16-mixed"), 0.25),
+        ("resume, against an unbroken run", partial(_resumed_against_unbroken, accelerator), 1e-4),
+    ]
+    for name, check, limit in checks:
+        try:
+            difference = check()
+        except Exception as error:
+            yield Result(name, False, f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}")
+        else:
+            yield Result(name, difference <= limit, f"relative error {difference:.1e}, limit {limit:g}")
+
+
+def _against_cpu(accelerator: str, replay: Any, precision: str) -> float:
+    on_cpu = _fit(accelerator="cpu", precision=precision)
+    return _difference(on_cpu, _fit(strategy=_strategy(accelerator, replay), precision=precision))
+
+
+def _resumed_against_unbroken(accelerator: str) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "first.ckpt"
+        _fit(0.2, strategy=_strategy(accelerator), epochs=1).save_checkpoint(path)
+        resumed = _fit(0.2, strategy=_strategy(accelerator), resume_from=path)
+    return _difference(resumed, _fit(0.2, strategy=_strategy(accelerator)))
+
+
+def _strategy(accelerator: str, replay: Any = "require") -> SingleDeviceXLAStrategy:
+    return SingleDeviceXLAStrategy(0, ACCELERATORS[accelerator](), replay=replay)
+
+
+def _fit(dropout: float = 0.0, epochs: int = 2, resume_from: Path | None = None, **options: Any) -> L.Trainer:
+    L.seed_everything(0, verbose=False)
+    trainer = L.Trainer(max_epochs=epochs, barebones=True, **options)
+    trainer.fit(Probe(dropout), ckpt_path=resume_from)
+    return trainer
+
+
+def _difference(expected: L.Trainer, actual: L.Trainer) -> float:
+    """The largest error in a weight or buffer, as a share of how far training moved that tensor. NaN if any is."""
+    L.seed_everything(0, verbose=False)
+    states = (module.state_dict().values() for module in (Probe(0), expected.lightning_module, actual.lightning_module))
+    errors = [
+        (end - other).float().norm() / (end - start).float().norm() for start, end, other in zip(*states, strict=True)
+    ]
+    return torch.stack(errors).max().item()

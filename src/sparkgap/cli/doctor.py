@@ -1,0 +1,59 @@
+"""`sparkgap doctor`: the installation, and a few steps against the CPU, as text for a bug report."""
+
+import argparse
+import os
+import platform
+import re
+from importlib import metadata
+
+from sparkgap.cli import devices, output
+
+_PACKAGES = ("sparkgap", "lightning", "pytorch-lightning", "torch", "torch_xla", "libtpu", "torchmetrics", "numpy")
+_VARIABLES = re.compile(r"(PJRT|XLA|PT_XLA|XRT|TPU|LIBTPU|CPU_NUM|NEURON_RT|TORCHDYNAMO)_")
+_PRIVATE = re.compile(r"KEY|TOKEN|SECRET|PASSWORD|ADDRESS|HOSTNAME")
+
+
+def main(_: argparse.Namespace) -> int:
+    _section("Versions", _versions())
+    _section("Environment", _environment() or ["no variable that concerns a device is set"])
+    findings = devices.survey()
+    _section("Devices", [str(finding) for finding in findings])
+    # A chip that is attached and does not work must not pass on the strength of another backend.
+    finding = next((finding for finding in findings if finding.count), None)
+    if finding is None or not finding.usable:
+        print("FAILED: there is no usable device to check. The reasons are above.")
+        return 1
+
+    from sparkgap.cli import checks
+
+    output.quieten_lightning()
+    print(f"Checks on {finding.name} ({finding.kind}), against the CPU")
+    failures = 0
+    for result in checks.run_all(finding.name):
+        print(f"  {'ok' if result.passed else 'FAILED':<8}{result.name:<34}{result.detail}", flush=True)
+        failures += not result.passed
+    print(
+        f"\nFAILED: {failures} check(s). Please paste this report into an issue."
+        if failures
+        else "\nAll checks passed."
+    )
+    return 1 if failures else 0
+
+
+def _versions() -> list[str]:
+    lines = [f"{'python':<19}{platform.python_version()} on {platform.platform()}"]
+    for package in _PACKAGES:
+        try:
+            lines.append(f"{package:<19}{metadata.version(package)}")
+        except metadata.PackageNotFoundError:
+            lines.append(f"{package:<19}not installed")
+    return lines
+
+
+def _environment() -> list[str]:
+    names = sorted(filter(_VARIABLES.match, os.environ))
+    return [f"{name}={'(hidden)' if _PRIVATE.search(name) else os.environ[name]}" for name in names]
+
+
+def _section(title: str, lines: list[str]) -> None:
+    print("\n  ".join([title, *lines]), end="\n\n", flush=True)

@@ -1,0 +1,18 @@
+"""The public names for Fabric."""
+
+from sparkgap.registration import register
+
+from ..accelerator import TPUAccelerator, XLAAccelerator
+from ..checkpoint_io import XLACheckpointIO
+from .precision import XLAPrecision
+from .strategy import SingleDeviceXLAStrategy, auto_strategy
+
+__all__ = [
+    "SingleDeviceXLAStrategy",
+    "TPUAccelerator",
+    "XLAAccelerator",
+    "XLACheckpointIO",
+    "XLAPrecision",
+    "auto_strategy",
+    "register",
+]

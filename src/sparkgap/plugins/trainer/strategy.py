@@ -1,0 +1,192 @@
+"""The Trainer's strategy for one XLA device."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from .. import lightning_private, placement, random_state
+from ..batches import upload_batch
+from ..namespace import (
+    FOR_TRAINER,
+    Accelerator,
+    CheckpointIO,
+    Precision,
+    SIGTERMException,
+    SingleDeviceStrategy,
+    Trainer,
+)
+from ..one_device import OneDevice
+from . import hooks, preemption, resume
+from .precision import XLAPrecision
+from .training import TrainingSteps
+
+
+class SingleDeviceXLAStrategy(OneDevice, SingleDeviceStrategy):
+    """Train on one XLA device, replaying the training step as one compiled program.
+
+    Args:
+        device: An index, a string such as `"xla:1"`, or a `torch.device`. By default `Trainer(devices=...)` decides.
+        accelerator: An `XLAAccelerator` (the default) or a `TPUAccelerator`.
+        checkpoint_io: An `XLACheckpointIO` (the default), or a wrapper such as `AsyncCheckpointIO`.
+        precision_plugin: An `XLAPrecision`. By default `Trainer(precision=...)` decides.
+        debug: Print torch_xla's analysis of each compile and execution.
+        replay: `True` replays where that is sound and traces elsewhere, `False` always traces, and `"require"`
+            raises instead of tracing.
+    """
+
+    exported_by = (FOR_TRAINER,)
+    _precision_class = XLAPrecision
+
+    def __init__(
+        self,
+        device: int | str | torch.device | None = None,
+        accelerator: Accelerator | None = None,
+        checkpoint_io: CheckpointIO | None = None,
+        precision_plugin: Precision | None = None,
+        debug: bool = False,
+        replay: bool | Literal["require"] = True,
+    ) -> None:
+        super().__init__(device, accelerator, checkpoint_io, precision_plugin, debug, replay)
+        self._steps: TrainingSteps | None = None
+        self._resumed_state: dict[str, Any] | None = None
+        self._has_saved = False
+
+    @property
+    @override
+    def precision_plugin(self) -> Precision:
+        return self._precision_plugin or self._flag_precision
+
+    @precision_plugin.setter
+    def precision_plugin(self, plugin: Precision | None) -> None:
+        self._precision_plugin = self._precision_to_hold(plugin, self._precision_plugin)
+
+    @override
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        self._start()
+
+    @override
+    def setup(self, trainer: Trainer) -> None:
+        runtime = self._start()
+        self._cleanup.enter_context(lightning_private.without_inference_mode(trainer))
+        super().setup(trainer)
+        if trainer.state.fn == "fit":
+            self._cleanup.enter_context(lightning_private.accepting_finished_steps(trainer))
+            self._steps = TrainingSteps(trainer, SingleDeviceXLAStrategy, runtime, self.replay, self._report)
+            self._cleanup.callback(self._steps.release)
+            self._cleanup.enter_context(lightning_private.stopping_between_steps(trainer, self._steps.end_batch))
+
+    @override
+    def model_to_device(self) -> None:
+        assert self.model is not None
+        placement.to_device(self.model, self._start())
+
+    @override
+    @contextmanager
+    def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
+        # Weights are drawn on the host, so that a seed gives the same model as on the CPU.
+        with super().tensor_init_context(empty_init), torch.device("cpu"):
+            yield
+
+    @override
+    def teardown(self) -> None:
+        try:
+            if self._runtime and self.lightning_module is not None:
+                placement.to_host(self.lightning_module, self.optimizers, self._runtime)
+            super().teardown()
+        finally:
+            self._steps = self._resumed_state = None
+            self._has_saved = False
+            self._stop()
+
+    @override
+    def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
+        module = self.lightning_module
+        if self._runtime and module is not None and device is None and not hooks.batch_transfer(module.trainer):
+            uploaded = upload_batch(batch, self._runtime)
+            if uploaded is not None:
+                return lightning_private.after_batch_transfer(module, uploaded, dataloader_idx)
+        return super().batch_to_device(batch, device, dataloader_idx)
+
+    @override
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        assert self._steps
+        self._steps.start_batch()
+
+    @override
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        plain_step = partial(super().training_step, *args, **kwargs)
+        return self._steps.training_step(args, plain_step) if self._steps and not kwargs else plain_step()
+
+    @override
+    def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
+        assert self._steps and self.lightning_module is not None
+        if self._steps.backward(closure_loss):
+            closure_loss = self.precision_plugin.post_backward(closure_loss, self.lightning_module)
+            self.post_backward(closure_loss)
+        else:
+            closure_loss = super().backward(closure_loss, optimizer, *args, **kwargs)
+        self._steps.after_backward()
+        return closure_loss
+
+    @override
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
+        assert self._steps
+        return self._steps.optimizer_step(optimizer, closure, **kwargs)
+
+    @override
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._evaluate(super().validation_step, args, kwargs)
+
+    @override
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._evaluate(super().test_step, args, kwargs)
+
+    @override
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._evaluate(super().predict_step, args, kwargs)
+
+    @override
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
+        checkpoint = self._on_host(checkpoint)
+        if "optimizer_states" in checkpoint and self.lightning_module is not None:
+            checkpoint = {**checkpoint, random_state.KEY: resume.capture(self.lightning_module.trainer)}
+        self._has_saved = self._runtime is not None
+        super().save_checkpoint(checkpoint, filepath, storage_options)
+
+    @override
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        super().load_optimizer_state_dict(checkpoint)
+        if not self._has_saved:  # The Tuner saves and reloads within one run, which is no resume.
+            self._resumed_state = random_state.read(checkpoint)
+
+    @override
+    def on_train_start(self) -> None:
+        state, self._resumed_state = self._resumed_state, None
+        if state and self.lightning_module is not None:
+            resume.restore(self.lightning_module.trainer, state, self._start(), self._cleanup)
+
+    @override
+    def on_exception(self, exception: BaseException) -> None:
+        if isinstance(exception, SIGTERMException) and self._steps and self.lightning_module is not None:
+            preemption.save_for_resuming(self.lightning_module.trainer)
+
+    def _evaluate(self, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        assert self._runtime and self.lightning_module is not None
+        self._runtime.cut()
+        output = step(*args, **kwargs)
+        self._runtime.cut()
+        lightning_private.fetch_step_values(self.lightning_module.trainer, self._runtime.download)
+        return output
+
+
+def auto_strategy() -> SingleDeviceXLAStrategy | str:
+    """The strategy for the chip that is attached, or `"auto"`, which leaves the choice to the Trainer."""
+    return SingleDeviceXLAStrategy._for_attached_chip() or "auto"

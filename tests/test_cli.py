@@ -1,0 +1,119 @@
+import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from harness import child_environment, python
+
+from sparkgap.cli import main
+
+xla = pytest.mark.xla
+
+
+def run(script, *arguments, before=()):
+    Path("project").mkdir(exist_ok=True)
+    Path("project/train.py").write_text(script)
+    return python("-m", "sparkgap", "run", *before, "project/train.py", *arguments, check=False)
+
+
+def test_run_is_like_python_itself():
+    Path("project").mkdir()
+    Path("project/sibling.py").write_text("CODE = 7")
+    script = "import sys, sibling\nprint(__name__, sys.argv, 'torch' in sys.modules)\nsys.exit(sibling.CODE)"
+    arguments = ("--accelerator", "x", "--", "-h", "--version", "a b")
+    ours, plain = run(script, *arguments), python("project/train.py", *arguments, check=False)
+    assert (ours.returncode, ours.stdout) == (plain.returncode, plain.stdout) and ours.returncode == 7
+    failed = run("raise KeyError('own')")
+    assert failed.returncode == 1 and failed.stderr.endswith("KeyError: 'own'\n")
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_run_passes_signals(number):
+    Path("wait.py").write_text("import time\nprint(flush=True)\ntime.sleep(100)")
+    with subprocess.Popen(
+        [sys.executable, "-m", "sparkgap", "run", "wait.py"],
+        env=child_environment(),
+        stdout=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as child:
+        child.stdout.readline()
+        child.send_signal(number)
+    assert child.returncode == -number
+
+
+@xla
+@pytest.mark.parametrize("package", ["lightning", "pytorch_lightning"])
+def test_run_gives_an_unchanged_script_the_accelerator(package):
+    script = f"""
+import {package} as L, torch
+
+class Model(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(2, 1)
+    def training_step(self, batch):
+        return self.layer(batch).sum()
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+
+trainer = L.Trainer(max_epochs=1, barebones=True)
+trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(3, 2)))
+other = L.Trainer(accelerator="cpu")
+print(trainer.strategy.root_device, trainer.strategy.report().replayed_steps, other.strategy.root_device)
+"""
+    result = run(script, before=("--accelerator", "xla"))
+    assert result.stdout == "xla:0 3 cpu\n", result.stderr
+
+
+@pytest.mark.parametrize(("arguments", "message"), [([], "no script"), (["absent.py"], "'absent.py' is not a file")])
+def test_run_without_a_script(capsys, arguments, message):
+    assert main(["run", *arguments]) == 2
+    assert message in capsys.readouterr().err
+
+
+@xla
+def test_devices(capsys):
+    assert main(["devices", "--json"]) == 0
+    found = {entry.pop("name"): entry for entry in json.loads(capsys.readouterr().out)}
+    assert (found["tpu"]["usable"], found["tpu"]["count"]) == (False, 0) and "No TPU chip" in found["tpu"]["reason"]
+    assert found["xla"] == {
+        "usable": True,
+        "reason": None,
+        "count": 1,
+        "kind": "CPU",
+        "memory_bytes": psutil.virtual_memory().total,
+        "memory_is_hosts": True,
+    }
+    main(["devices"])
+    assert "xla   usable: 1 x CPU" in capsys.readouterr().out
+
+
+@xla
+def test_doctor_passes_and_keeps_secrets():
+    output = python("-m", "sparkgap", "doctor", TPU_API_KEY="hunter2", HOME_TOWN="Ulm").stdout
+    assert output.count("\n  ok ") == 4 and output.endswith("All checks passed.\n")
+    assert "torch_xla" in output and "PJRT_DEVICE=CPU" in output and "hunter2" not in output and "Ulm" not in output
+
+
+@xla
+def test_doctor_fails_on_a_device_that_computes_wrongly(monkeypatch, capsys):
+    import torch_xla
+
+    upload = torch_xla._XLAC._xla_tensors_from_aten
+
+    def faulty(tensors, devices):
+        return upload([tensor + 0.1 if tensor.is_floating_point() else tensor for tensor in tensors], devices)
+
+    monkeypatch.setattr(torch_xla._XLAC, "_xla_tensors_from_aten", faulty)
+    monkeypatch.setattr("sparkgap.cli.output.quieten_lightning", lambda: None)
+    assert main(["doctor"]) == 1
+    assert "FAILED  32-true, replayed" in capsys.readouterr().out
+
+
+def test_doctor_without_a_device_says_why(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "torch_xla", None)
+    assert main(["doctor"]) == 1
+    assert "`xla` extra" in capsys.readouterr().out
