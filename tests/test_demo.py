@@ -13,7 +13,7 @@ def test_demo_learns_the_digits_with_no_device_chosen(tmp_path):
     assert float(re.search(r"Accuracy +([\d.]+)% on 360 held-out digits", output)[1]) >= 97
     assert re.search(r"Device +xla:0 \(XLA's CPU backend\)", output)
     assert re.search(r"With replay +[\d.]+ ms per step.*\nWithout replay +[\d.]+ ms per step", output)
-    assert "Epoch 11: 100%" in output
+    assert re.search(r"Epoch 11.* 22/22", output)
     assert list(tmp_path.iterdir()) == []
 
 

@@ -13,7 +13,7 @@ import lightning as L
 import numpy as np
 import pytest
 import torch
-from harness import Net, fit, loader, marked_line, matches_cpu
+from harness import Net, fit, marked_line, matches_cpu
 from torch import nn
 from torch.nn import functional as F
 
@@ -288,7 +288,7 @@ class PythonCounter(Net):
         self.seen.append(self.count)
 
 
-@either
+@replayed
 class AppendsToList(Net):
     def training_step(self, batch, batch_idx):
         loss = self.loss(batch)
@@ -861,15 +861,3 @@ def test_backward_through_a_replayed_result_is_refused():
 
     with pytest.raises(RuntimeError, match="replay keeps no autograd graph"):
         fit(Late)
-
-
-def test_shapes_that_keep_changing_stop_costing_programs(monkeypatch):
-    monkeypatch.setattr("sparkgap.replay.recorder.MAX_SHAPES", 3)
-
-    class Ragged(Net):
-        def train_dataloader(self):
-            return [(x[: 2 + index], y[: 2 + index]) for index, (x, y) in enumerate(loader(6))].__iter__()
-
-    run = matches_cpu(Ragged)
-    assert run.steps == (3, 3)
-    assert "dimension 0 of batch[0]" in run.warnings[0]

@@ -46,6 +46,7 @@ def test_a_step_is_one_program_whatever_the_schedule(name):
     assert (run.steps, run.report.notes, run.warnings) == ((12, 0), [], [])
     assert counts.per_step("compiles")[0] <= 1 and counts.per_step("compiles")[1:] == [0] * 10
     assert counts.per_step("executions") == counts.per_step("downloads") == [1] * 11
+    assert counts.per_step("uploads")[1:] == [1] * 10
 
 
 @pytest.mark.parametrize("replay", [True, False])
@@ -66,6 +67,7 @@ def test_weights_are_updated_in_the_buffers_that_they_had():
             return nn.Sequential(nn.Linear(16, 130), *(nn.Linear(130, 130) for _ in range(3)))
 
         def on_train_batch_end(self, *_):
+            torch_xla.sync(wait=True)
             state = self.trainer.optimizers[0].state
             tensors = [tensor for layer in self.net[1:] for tensor in (layer.weight, state[layer.weight]["exp_avg"])]
             self.seen.append(tuple(map(torch_xla._XLAC._unsafe_buffer_pointer, tensors)))
@@ -127,7 +129,6 @@ def test_the_report_counts_what_the_device_compiled():
     before = Counts.now()["compiles"]
     report = fit(Unseen).report
     assert 0 < report.compiles == Counts.now()["compiles"] - before
-    assert str(report).split()[:6] == ["replayed", "steps", "12", "traced", "steps", "0"]
 
 
 def test_a_program_that_left_torch_xlas_cache_is_compiled_again():

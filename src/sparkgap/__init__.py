@@ -7,6 +7,7 @@ from sparkgap.registration import register
 
 if TYPE_CHECKING:
     from sparkgap.plugins.trainer import (
+        PadToBuckets,
         SingleDeviceXLAStrategy,
         TPUAccelerator,
         XLAAccelerator,
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     )
 
 __all__ = [
+    "PadToBuckets",
     "SingleDeviceXLAStrategy",
     "TPUAccelerator",
     "XLAAccelerator",

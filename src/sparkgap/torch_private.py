@@ -13,8 +13,6 @@ from torch.optim import Optimizer
 from torch.utils import _pytree
 
 tree_leaves = _pytree.tree_leaves
-tree_leaves_with_path = _pytree.tree_leaves_with_path
-format_path = _pytree.keystr
 
 announce_update: Callable[[Tensor], None] = torch._functionalize_commit_update  # type: ignore[attr-defined]
 """Tell the views of a lazy tensor that its value has changed."""

@@ -40,7 +40,9 @@ class Runtime(Protocol):
 
     device: torch.device
 
-    def activated(self, debug: bool = False) -> AbstractContextManager[None]:
+    def activated(
+        self, debug: bool = False, on_host_read: Callable[[], None] | None = None
+    ) -> AbstractContextManager[None]:
         """Put the process in the state that this device needs, and restore it afterwards."""
 
     def cut(self) -> None:
@@ -49,11 +51,20 @@ class Runtime(Protocol):
     def follow_host_seed(self) -> None:
         """Seed the operations that follow from the present state of torch's generator, as every cut does."""
 
-    def compiles(self) -> int:
-        """Count the programs compiled while this runtime was active."""
+    def fence(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Return equal tensors, of which the compiler knows only that they exist once all of `tensors` do."""
+
+    def new_compiles(self) -> list[float]:
+        """The seconds that each compile since the last call took."""
+
+    def new_cpu_operators(self) -> dict[str, int]:
+        """Count the operators that were computed on the host since the last call."""
 
     def upload(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Copy host tensors to the device in one call."""
+
+    def upload_ahead(self, tensors: Sequence[Tensor], likely: Sequence[Tensor]) -> list[Tensor]:
+        """Upload `tensors`, and in the same call the host values that the next program is likely to be given."""
 
     def download(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Copy device tensors to the host in one call."""

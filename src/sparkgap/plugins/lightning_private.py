@@ -4,7 +4,7 @@ import functools
 import inspect
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, Literal
@@ -21,8 +21,7 @@ WrappingCheckpointIO = import_module(f"{pytorch.__name__}.plugins.io.wrapper")._
 TrainerConnector = import_module(f"{pytorch.__name__}.trainer.connectors.accelerator_connector")._AcceleratorConnector
 FabricConnector = fabric.connector._Connector
 
-LOGGED_VALUES = "_logger_connector"
-"""The attribute through which `trainer.callback_metrics` and its kin reach what `self.log` has stored."""
+FabricModule = fabric.wrappers._FabricModule
 
 
 @dataclass
@@ -108,13 +107,16 @@ def fabric_checkpoint(strategy: Any, state: dict[str, Any], filters: Any) -> dic
 
 
 @contextmanager
-def stopping_between_steps(trainer: Trainer, end_batch: Callable[[], None]) -> Iterator[None]:
-    """Call `end_batch` once a batch is counted, and make SIGTERM wait for accumulated gradients to be applied."""
+def stopping_between_steps(trainer: Trainer, end_batch: Callable[[Callable[[], bool]], None]) -> Iterator[None]:
+    """Call `end_batch` once a batch is counted, and make SIGTERM wait for accumulated gradients to be applied.
+
+    `end_batch` is given a function that says whether another training batch comes next, with nothing in between.
+    """
     loop = trainer.fit_loop.epoch_loop
     finish = loop.on_advance_end
 
     def finish_batch(fetcher: Any) -> None:
-        end_batch()
+        end_batch(lambda: not (loop._is_training_done or trainer.should_stop or loop._should_check_val_fx(fetcher)))
         try:
             finish(fetcher)
         except SIGTERMException:  # It is raised last, and again after the next batch.
@@ -221,6 +223,101 @@ def log_again(trainer: Trainer, hook: str, name: str, value: Tensor, batch_size:
     results.update_metrics(key, value, results._extract_batch_size(metric, batch_size, metric.meta))
     connector._current_fx = hook
     return True
+
+
+class LateLog:
+    """Postpones a training step's `self.log` calls until someone reads logged values, or the next batch is uploaded.
+
+    The progress bar does not count as a reader: it shows the values of the step before.
+    """
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._log: Callable[[], Any] | None = None
+        self._batch_has_ended = False
+        self._is_bar = False
+        self._end_batch = trainer._logger_connector.on_batch_end
+
+    @property
+    def is_waiting(self) -> bool:
+        return self._log is not None
+
+    def postpone(self, log: Callable[[], Any]) -> None:
+        self._log = log
+        # An epoch's first calls reset the values of the last epoch, so they keep their place among other hooks'.
+        if self._trainer._logger_connector._first_loop_iter is not False or not self._trainer._results:
+            self.flush()
+
+    def flush(self) -> None:
+        log, self._log = self._log, None
+        has_ended, self._batch_has_ended = self._batch_has_ended, False
+        if log:
+            log()
+        if has_ended:
+            self._end_batch()
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        results, connector = self._trainer.fit_loop.epoch_loop._results, self._trainer._logger_connector
+        bar = self._trainer.progress_bar_callback
+        wrappers: list[tuple[Any, str, Callable[..., Any]]] = [
+            (results, "metrics", self._read),
+            (connector, "on_batch_end", self._end_or_wait),
+            (connector, "epoch_end_reached", self._read),
+            *([(bar, "get_metrics", self._read_for_bar)] if bar else []),
+        ]
+        with ExitStack() as stack:
+            for owner, name, wrapper in wrappers:
+                stack.enter_context(mock.patch.object(owner, name, functools.partial(wrapper, getattr(owner, name))))
+            yield
+
+    def _read(self, read: Callable[..., Any], *args: Any) -> Any:
+        if not self._is_bar:
+            self.flush()
+        return read(*args)
+
+    def _end_or_wait(self, end_batch: Callable[[], None]) -> None:
+        if self._log:
+            self._batch_has_ended = True
+        else:
+            end_batch()
+
+    def _read_for_bar(self, read: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._is_bar = not self._trainer.is_last_batch
+        try:
+            return read(*args, **kwargs)
+        finally:
+            self._is_bar = False
+
+
+@contextmanager
+def timing_fetches(trainer: Trainer, start: Callable[[], None], end: Callable[[], None]) -> Iterator[None]:
+    """Call `start` and `end` around each wait for a batch."""
+
+    def calling_both(ours: Callable[[], None], stock: Callable[[], None]) -> None:
+        ours()
+        stock()
+
+    training = trainer.fit_loop.epoch_loop
+    with ExitStack() as stack:
+        for loop in (training, training.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
+            for name, ours in (("_on_before_fetch", start), ("_on_after_fetch", end)):
+                both = functools.partial(calling_both, ours, getattr(loop, name))
+                stack.enter_context(mock.patch.object(loop, name, both))
+        yield
+
+
+def forward_without_hooks(_: str, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The forward pass of a module that Fabric has wrapped, in a form that Dynamo can trace."""
+    return wrapper._strategy.precision.run_forward(wrapper._forward_module, args, kwargs)
+
+
+def unwrapped_optimizer(optimizer: Any) -> Optimizer | None:
+    """The optimizer within Fabric's wrapper, or None if a callback is told of its steps."""
+    if not isinstance(optimizer, fabric.wrappers._FabricOptimizer):
+        return optimizer
+    is_watched = any(hasattr(callback, "on_after_optimizer_step") for callback in optimizer._callbacks)
+    return None if is_watched else optimizer.optimizer
 
 
 def transfer_hook_owner(trainer: Trainer) -> Any:

@@ -1,5 +1,6 @@
 """Lightning's public names, from the package that this copy of the plug-ins serves."""
 
+import os
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING or not __name__.startswith("sparkgap.standalone."):
@@ -16,6 +17,7 @@ IMPORTS = {
 }
 """The module that users import for each of Lightning's packages."""
 FOR_TRAINER, FOR_FABRIC = IMPORTS[pytorch.__name__], IMPORTS[fabric.__name__]
+FOLDERS = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (pytorch, fabric))
 
 Accelerator = pytorch.accelerators.Accelerator
 Callback = pytorch.Callback
@@ -23,6 +25,8 @@ LightningModule = pytorch.LightningModule
 ModelCheckpoint = pytorch.callbacks.ModelCheckpoint
 ParallelStrategy = pytorch.strategies.ParallelStrategy
 Precision = pytorch.plugins.Precision
+RichProgressBar = pytorch.callbacks.RichProgressBar
+TQDMProgressBar = pytorch.callbacks.TQDMProgressBar
 SingleDeviceStrategy = pytorch.strategies.SingleDeviceStrategy
 Trainer = pytorch.Trainer
 TRAINER_REGISTRIES = (pytorch.accelerators.AcceleratorRegistry, pytorch.strategies.StrategyRegistry)

@@ -11,13 +11,22 @@ from typing_extensions import Self
 
 from sparkgap.backends.base import Runtime
 from sparkgap.replay.report import Report
+from sparkgap.replay.runner import Session, check_mode
+from sparkgap.replay.watch import Watch
 
 from . import lightning_private, placement
 from .accelerator import ACCELERATORS, XLAAccelerator, attached_chip
 from .checkpoint_io import XLACheckpointIO
 from .lightning_private import WrappingCheckpointIO
 from .mixing import NamesItsImport
-from .namespace import CheckpointIO, FabricAccelerator, MisconfigurationException, rank_zero_info, rank_zero_warn
+from .namespace import (
+    FOLDERS,
+    CheckpointIO,
+    FabricAccelerator,
+    MisconfigurationException,
+    rank_zero_info,
+    rank_zero_warn,
+)
 from .precision import DevicePrecision
 
 
@@ -40,15 +49,13 @@ class OneDevice(NamesItsImport):
         debug: bool = False,
         replay: bool | Literal["require"] = True,
     ) -> None:
-        if not isinstance(replay, bool) and replay != "require":
-            raise ValueError(f"replay={replay!r} is not valid. Pass True, False or 'require'.")
         self.debug = debug
-        self.replay = replay
+        self.replay = check_mode(replay)
         self._chosen_index = _parse_device(device)
         self._flag_precision: Any = self._precision_class()
         self._default_checkpoint_io = XLACheckpointIO()
         self._report = Report()
-        self._runtime: Runtime | None = None
+        self._session: Session | None = None
         self._cleanup = ExitStack()
         self.accelerator = accelerator or XLAAccelerator()
         XLAAccelerator.backend.require()
@@ -59,11 +66,10 @@ class OneDevice(NamesItsImport):
         self.checkpoint_io = checkpoint_io
 
     def report(self) -> Report:
-        """Say how many training batches were replayed and traced, why, and how many programs were compiled."""
-        report = copy.deepcopy(self._report)
-        if self._runtime:
-            report.compiles += self._runtime.compiles()
-        return report
+        """Say which steps were replayed and traced and why, what was compiled, and where the time went."""
+        if self._session:
+            self._session.watch.update()
+        return copy.deepcopy(self._report)
 
     @classmethod
     def _for_attached_chip(cls) -> Self | None:
@@ -130,7 +136,7 @@ class OneDevice(NamesItsImport):
 
     def __getstate__(self) -> dict[str, Any]:
         state = getattr(super(), "__getstate__", lambda: vars(self))()
-        return {**state, "_runtime": None, "_steps": None, "_cleanup": ExitStack()}
+        return {**state, "_session": None, "_steps": None, "_evaluations": {}, "_cleanup": ExitStack()}
 
     def _precision_to_hold(self, plugin: Any, held: Any) -> Any:
         """Take the plug-in that a setter was given. One that stands for `precision=...` becomes `_flag_precision`."""
@@ -149,18 +155,24 @@ class OneDevice(NamesItsImport):
             )
         return plugin
 
-    def _start(self) -> Runtime:
-        if self._runtime is None:
+    @property
+    def _runtime(self) -> Runtime | None:
+        return self._session.runtime if self._session else None
+
+    def _start(self) -> Session:
+        if self._session is None:
             backend = self.accelerator.backend
             runtime = backend.start(self._root_device.index)
-            self._cleanup.enter_context(runtime.activated(self.debug))
-            self._runtime = runtime
+            watch = Watch(self._report, runtime, FOLDERS)
+            self._cleanup.enter_context(runtime.activated(self.debug, watch.note_host_read))
+            self._session = Session(runtime, watch, self.replay)
+            self._cleanup.callback(self._session.release)
+            self._cleanup.callback(watch.update)
             rank_zero_info(f"sparkgap: using {runtime.device} ({backend.kind()}), 1 of {backend.count()} XLA device(s)")
-        return self._runtime
+        return self._session
 
     def _stop(self) -> None:
-        self._report = self.report()
-        self._runtime = None
+        self._session = None
         self._cleanup.close()
 
     def _on_host(self, checkpoint: dict[str, Any]) -> dict[str, Any]:

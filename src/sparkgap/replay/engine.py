@@ -20,6 +20,7 @@ from sparkgap.replay.packs import Pack
 from sparkgap.replay.recorder import Recording
 from sparkgap.replay.report import Unreplayable
 from sparkgap.replay.rules import Layout, apply_update
+from sparkgap.replay.watch import Watch
 
 MAX_PROGRAMS = 64
 
@@ -52,7 +53,8 @@ class _Fusion(NamedTuple):
 class Engine:
     """Compiles and runs programs. A method that raises Unreplayable has changed no tensor."""
 
-    def __init__(self, runtime: Runtime, forward_context: Context) -> None:
+    def __init__(self, runtime: Runtime, forward_context: Context, watch: Watch) -> None:
+        self._watch = watch
         self._runtime = runtime
         self._forward_context = forward_context
         self._programs: dict[Hashable, TensorFunction] = {}
@@ -161,7 +163,7 @@ class Engine:
                 totals.append(tensor.grad)
                 parts.append(grad)
         if totals:
-            self._run_or_trace("accumulate", _add_halves, [*totals, *parts])
+            self._run_or_trace(None, _add_halves, [*totals, *parts], "the sum of accumulated gradients")
 
     def update(self, update: Update, replay: bool) -> None:
         """Step the optimizer with the gradients in `.grad`."""
@@ -169,24 +171,31 @@ class Engine:
             grads = [parameter.grad for parameter in update.parameters if parameter.grad is not None]
             function, inputs = partial(_update_alone, update.layout), [*update.parameters, *grads, *update.tensors]
             if replay:
-                self._run_or_trace(update.layout, function, inputs)
+                self._run_or_trace(update.layout, function, inputs, "the optimizer's update")
             else:
                 function(inputs)
         update.commit()
 
     def _run(
-        self, key: Hashable, function: TensorFunction, inputs: Sequence[Tensor], keep: Collection[int] = ()
+        self,
+        key: Hashable,
+        function: TensorFunction,
+        inputs: Sequence[Tensor],
+        keep: Collection[int] = (),
+        cause: str | None = None,
     ) -> Sequence[Tensor | None]:
         program = self._programs.get(key)
         if program is None:
             if len(self._programs) >= MAX_PROGRAMS:
                 raise Unreplayable(f"needs more than {MAX_PROGRAMS} programs")
-            program = self._programs[key] = self._runtime.compile(function, inputs, keep)
+            self._runtime.cut()
+            with self._watch.compiling(cause):
+                program = self._programs[key] = self._runtime.compile(function, inputs, keep)
         return program(inputs)
 
-    def _run_or_trace(self, name: Hashable, function: TensorFunction, inputs: Sequence[Tensor]) -> None:
+    def _run_or_trace(self, name: Hashable, function: TensorFunction, inputs: Sequence[Tensor], cause: str) -> None:
         try:
-            self._run((name, *((tensor.shape, tensor.dtype) for tensor in inputs)), function, inputs)
+            self._run((name, *((tensor.shape, tensor.dtype) for tensor in inputs)), function, inputs, cause=cause)
         except Unreplayable:
             function(inputs)
 
@@ -194,7 +203,9 @@ class Engine:
         key = (graph, objective and objective.slot)
         if key not in self._rehearsals:
             try:
-                self._rehearsals[key] = self._rehearse_afresh(graph, inputs, objective)
+                self._runtime.cut()
+                with self._watch.compiling("a rehearsal of the step"):
+                    self._rehearsals[key] = self._rehearse_afresh(graph, inputs, objective)
             except Unreplayable as cause:
                 self._rehearsals[key] = cause.fresh()
         rehearsal = self._rehearsals[key]

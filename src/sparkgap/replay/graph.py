@@ -11,6 +11,7 @@ from torch import Tensor, fx
 from sparkgap.backends.base import HostRoundTrip, Runtime
 from sparkgap.replay import dynamo
 from sparkgap.replay.dynamo import example, node_location
+from sparkgap.replay.recompute import recomputed
 from sparkgap.replay.report import Unreplayable
 from sparkgap.torch_private import storage_id, tree_leaves
 
@@ -175,6 +176,9 @@ class _Split:
             result = argument(node.all_input_nodes[0])
         else:
             result = self.device.node_copy(node, argument)
+            if dynamo.is_checkpoint(node):
+                _refuse_dead_checkpoint(node)
+                result.target = _checkpoint(self._runtime)
         if crossed and isinstance(example(node), Tensor):
             # A 0-d tensor takes part in type promotion where a Python number does not.
             result = self.device.call_method("to", (result, example(node).dtype))
@@ -232,6 +236,24 @@ def _slot(runtime: Runtime, shape: Sequence[int], dtype: torch.dtype) -> Callabl
         return runtime.placeholder(shape, dtype)
 
     return slot
+
+
+def _checkpoint(runtime: Runtime) -> Callable[..., Any]:
+    def checkpoint(*args: Any, **options: Any) -> Any:
+        return recomputed(runtime, *args, **options)
+
+    return checkpoint
+
+
+def _refuse_dead_checkpoint(node: fx.Node) -> None:
+    """A reentrant region gets no gradients unless an argument needs one, but Dynamo adds its weights to those."""
+    values = [
+        value for value in map(example, node.all_input_nodes) if isinstance(value, Tensor) and value.requires_grad
+    ]
+    if node.kwargs.get("use_reentrant") is not False and values and all(value.is_leaf for value in values):
+        raise Unreplayable(
+            "checkpoints a region whose arguments need no gradient", node_location(node), "Pass use_reentrant=False."
+        )
 
 
 def _as_tensor(number: float) -> Tensor:

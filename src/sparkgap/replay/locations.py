@@ -34,3 +34,20 @@ def definition(function: Any) -> str:
 def is_users(function: Any) -> bool:
     """Whether a function is defined outside the installed libraries."""
     return not definition(function).startswith((*_MACHINERY, *_LIBRARIES))
+
+
+def caller(framework: tuple[str, ...]) -> str | None:
+    """Find the user's line behind the present call, or None if code in the folders `framework` made it by itself."""
+    frame, library = inspect.currentframe(), None
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if file.startswith(framework):
+            break
+        if library and file.startswith(_MACHINERY[1]):  # sparkgap itself called the library.
+            return None
+        if not file.startswith((*_MACHINERY, "<frozen")):
+            if not file.startswith(_LIBRARIES):
+                return f"{file}:{frame.f_lineno}"
+            library = library or f"{file}:{frame.f_lineno}"
+        frame = frame.f_back
+    return library

@@ -4,6 +4,7 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -69,9 +70,19 @@ class Planner:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._packed: dict[tuple[Optimizer, int], _Packed] = {}
+        self._rows: list[tuple[Rule, dict[str, Any], float]] = []
 
     def release(self) -> None:
         self._packed.clear()
+        self._rows = []
+
+    def forecast(self) -> list[Tensor]:
+        """Guess the hyperparameters of the next update, so that they can travel with the batch."""
+        try:
+            numbers = [number for rule, group, step in self._rows for number in rule.numbers(group, step + 1)]
+        except (KeyError, TypeError, ValueError):  # The update itself reports a group that has been broken.
+            return []
+        return [_vector(numbers)] if numbers else []
 
     def plan(self, optimizer: Optimizer, with_grad: Container[int]) -> Update:
         """Prepare a step for the parameters whose `id` is in `with_grad`. Raises Unreplayable."""
@@ -80,6 +91,7 @@ class Planner:
         update = Update(optimizer)
         layout: list[Part] = []
         numbers: list[float] = []
+        self._rows = []
         for index, (group, parameters) in enumerate(zip(optimizer.param_groups, by_group, strict=True)):
             if not parameters:
                 continue
@@ -90,9 +102,10 @@ class Planner:
             for position, (size, step) in enumerate(parts):
                 if position == 0 or not in_step:
                     numbers += rule.numbers(group, step)
+                    self._rows.append((rule, group, step))
                 layout.append(Part(rule, len(numbers) // ROW - 1, size))
         update.layout = tuple(layout)
-        update.tensors.insert(0, torch.tensor(numbers, dtype=torch.float32, device="cpu"))
+        update.tensors.insert(0, _vector(numbers))
         return update
 
     def _gather_group(
@@ -212,3 +225,7 @@ def _is_regular(rule: Rule, parameter: Tensor, state: dict[str, Any]) -> bool:
 
 def _zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return torch.zeros(shape, dtype=dtype, device="cpu")
+
+
+def _vector(numbers: Sequence[float]) -> Tensor:
+    return torch.from_numpy(np.array(numbers, dtype=np.float32))  # Several times faster than torch.tensor.

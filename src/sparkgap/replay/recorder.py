@@ -1,16 +1,19 @@
 """Call a step so that its Python effects happen now and its device work is left to be launched."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, fx
 
 from sparkgap.backends.base import Runtime
+from sparkgap.replay import effects, shapes
 from sparkgap.replay.dynamo import MISS, GuardedMethod
+from sparkgap.replay.effects import Call
 from sparkgap.replay.graph import StepGraph
+from sparkgap.replay.policy import Policy
 from sparkgap.replay.report import Unreplayable
-from sparkgap.torch_private import format_path, tree_leaves, tree_leaves_with_path
+from sparkgap.replay.watch import Watch
 
 MAX_SHAPES = 16
 """Kinds of batch that get programs of their own."""
@@ -29,6 +32,14 @@ class Recording:
     inputs: list[Tensor] = field(default_factory=list)
     slots: list[Tensor] = field(default_factory=list)
     is_filled: bool = False
+    calls: list[Call] = field(default_factory=list)
+    """The calls that the step has put off."""
+
+    def position_of(self, loss: Any) -> int:
+        for position, slot in enumerate(self.slots):
+            if slot is loss:
+                return position
+        raise Unreplayable("has a loss that the step did not compute on the device")
 
 
 @dataclass
@@ -45,27 +56,31 @@ class _Variants:
 class Recorder:
     """Records calls of one method of one object, and bounds the compiling that this takes."""
 
-    def __init__(self, owner: Any, name: str, runtime: Runtime, forbidden: Mapping[str, Unreplayable]) -> None:
+    def __init__(
+        self, owner: Any, name: str, parameters: Sequence[str], policy: Policy, runtime: Runtime, watch: Watch
+    ) -> None:
         self._owner = owner
         self._name = name
+        self._new_method = lambda: GuardedMethod(self._split, policy, parameters)
         self._runtime = runtime
-        self._forbidden = forbidden
-        self._by_shape: dict[tuple[Any, ...], _Variants] = {}
-        self._shape_cause: Unreplayable | None = None
+        self._watch = watch
+        self._by_shape: dict[shapes.Signature, _Variants] = {}
         self._recording = Recording()
-        self._batch: list[Tensor] = []
+        self._batch: Sequence[Tensor] = []
 
-    def record(self, args: Sequence[Any]) -> Recording:
-        """Run the method's Python. Raises Unreplayable, and then nothing has happened."""
-        self._batch = [leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]
+    def record(
+        self, args: Sequence[Any], kwargs: dict[str, Any], batch: Sequence[Tensor], key: shapes.Signature
+    ) -> Recording:
+        """Run the method's Python on arguments whose tensors are `batch`. After Unreplayable, nothing has happened."""
+        self._batch = batch
         recording = self._recording = Recording()
         try:
-            variants = self._variants(args)
-            recording.result = variants.method.run(self._owner, self._name, args)
+            variants = self._by_shape.get(key) or self._add_shape(key)
+            recording.result = variants.method.run(self._owner, self._name, args, kwargs)
             if recording.result is MISS:
-                recording.result = self._compile(variants, args)
+                recording.result = self._compile(variants, args, kwargs)
         finally:
-            self._recording, self._batch = Recording(), []
+            self._recording, self._batch, recording.calls = Recording(), [], effects.take()
         return recording
 
     def release(self) -> None:
@@ -73,19 +88,18 @@ class Recorder:
             variants.method.release()
         self._by_shape.clear()
 
-    def _variants(self, args: Sequence[Any]) -> _Variants:
-        shapes = tuple((tensor.shape, tensor.dtype) for tensor in self._batch)
-        if shapes not in self._by_shape:
-            known = self._by_shape.values()
-            if sum(v.failures for v in known) >= MAX_FAILURES and not any(v.compiled for v in known):
-                raise next(v.cause for v in known if v.cause).fresh()
-            if len(known) >= MAX_SHAPES:
-                self._shape_cause = self._shape_cause or self._changing_shape(args)
-                raise self._shape_cause.fresh()
-            self._by_shape[shapes] = _Variants(GuardedMethod(self._split, self._forbidden))
-        return self._by_shape[shapes]
+    def _add_shape(self, key: shapes.Signature) -> _Variants:
+        known = self._by_shape.values()
+        if sum(v.failures for v in known) >= MAX_FAILURES and not any(v.compiled for v in known):
+            raise next(v.cause for v in known if v.cause).fresh()
+        if len(known) >= MAX_SHAPES:
+            cause = Unreplayable(f"gets batches of more than {MAX_SHAPES} shapes", remedy=shapes.REMEDY)
+            cause.is_explained = True
+            raise cause
+        self._by_shape[key] = _Variants(self._new_method())
+        return self._by_shape[key]
 
-    def _compile(self, variants: _Variants, args: Sequence[Any]) -> Any:
+    def _compile(self, variants: _Variants, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         variants.misses += 1
         if variants.compiled == MAX_VARIANTS:
             name, location = variants.method.last_change()
@@ -99,11 +113,15 @@ class Recorder:
         if variants.cause and (waits or variants.failures == MAX_FAILURES):
             raise variants.cause.fresh()
         try:
-            result = variants.method.compile_and_run(self._owner, self._name, args)
+            with self._watch.compiling():
+                result = variants.method.compile_and_run(self._owner, self._name, args, kwargs)
         except Unreplayable as cause:
             variants.failures += 1
             variants.cause = cause.fresh()
             raise
+        if variants.compiled:
+            name, location = variants.method.last_change()
+            self._watch.cause = f"a change of {name}" + (f", read at {location}" if location else "")
         variants.compiled += 1
         return result
 
@@ -118,17 +136,3 @@ class Recorder:
             return outputs
 
         return bind
-
-    def _changing_shape(self, args: Sequence[Any]) -> Unreplayable:
-        """Name the input and dimension that has taken the most sizes."""
-        paths = [path for path, leaf in tree_leaves_with_path(args) if isinstance(leaf, Tensor)]
-        sizes: dict[tuple[int, int], set[int]] = {}
-        for shapes in self._by_shape:
-            for position, (shape, _) in enumerate(shapes[: len(paths)]):
-                for dimension, size in enumerate(shape):
-                    sizes.setdefault((position, dimension), set()).add(size)
-        reason = f"gets batches of more than {MAX_SHAPES} shapes"
-        if sizes:
-            position, dimension = max(sizes, key=lambda key: len(sizes[key]))
-            reason += f", with dimension {dimension} of batch{format_path(paths[position][1:])} changing most"
-        return Unreplayable(reason, remedy="Each shape costs a compile: pad batches to a few fixed sizes.")

@@ -1,7 +1,9 @@
-"""The record of what was replayed, what was not, and why."""
+"""The record of what was replayed, what was not, and where the time went."""
 
-import warnings
-from dataclasses import dataclass, field
+import json
+from dataclasses import asdict, dataclass, field
+
+_ROWS_PER_KIND = 12
 
 
 class Unreplayable(Exception):
@@ -15,15 +17,19 @@ class Unreplayable(Exception):
         self.reason = reason
         self.location = location
         self.remedy = remedy
+        self.is_explained = False
+        """Whether the user has been told already, in other words."""
 
     def fresh(self) -> "Unreplayable":
         """A copy without a traceback, which can be kept without keeping tensors alive."""
-        return Unreplayable(self.reason, self.location, self.remedy)
+        copy = Unreplayable(self.reason, self.location, self.remedy)
+        copy.is_explained = self.is_explained
+        return copy
 
 
 @dataclass(frozen=True)
 class Fallback:
-    """One cause of tracing."""
+    """One cause of a slow path."""
 
     reason: str
     location: str
@@ -34,6 +40,14 @@ class Fallback:
         return f"{self.location} {self.reason}. {self.remedy}".rstrip()
 
 
+@dataclass(frozen=True)
+class Compile:
+    """One program that the device compiled."""
+
+    seconds: float
+    cause: str
+
+
 @dataclass
 class Report:
     """What a strategy has done since it was made."""
@@ -42,37 +56,55 @@ class Report:
     """Training batches whose forward and backward passes ran as a cached program."""
     traced_steps: int = 0
     """Training batches that were traced in Python."""
+    replayed_evaluation_steps: int = 0
+    """The same for the batches of validation, test and predict."""
+    traced_evaluation_steps: int = 0
     compiles: int = 0
     """Programs that the device compiled, in all loops."""
+    compile_events: list[Compile] = field(default_factory=list)
+    """Those compiles in order, up to the first thousand."""
     fallbacks: list[Fallback] = field(default_factory=list)
     """Why steps were traced, each cause once."""
     notes: list[Fallback] = field(default_factory=list)
-    """Why parts of replayed steps, such as an optimizer's update, were traced."""
+    """What else is slow, such as a traced optimizer update or a shape that keeps changing."""
+    host_reads: dict[str, int] = field(default_factory=dict)
+    """How often each line made the host wait for a device value."""
+    cpu_operators: dict[str, int] = field(default_factory=dict)
+    """How often each operator that the device lacks was computed on the host."""
+    compile_seconds: float = 0.0
+    """Time spent preparing programs, Dynamo's analysis included."""
+    data_seconds: float = 0.0
+    """Time spent waiting for the loaders."""
+    step_seconds: float = 0.0
+    """The rest of the run: steps, hooks and logging."""
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), indent=2)
 
     def __str__(self) -> str:
-        rows = [
-            ("replayed steps", self.replayed_steps),
-            ("traced steps", self.traced_steps),
-            ("compiles", self.compiles),
-            *(("fallback", fallback) for fallback in self.fallbacks),
-            *(("note", note) for note in self.notes),
-        ]
-        return "\n".join(f"{name:<16}{value}" for name, value in rows)
+        times = {
+            "compiling": self.compile_seconds,
+            "waiting for data": self.data_seconds,
+            "stepping": self.step_seconds,
+        }
+        total = sum(times.values()) or 1
+        sections: dict[str, list[object]] = {
+            "replayed steps": [f"{self.replayed_steps} training, {self.replayed_evaluation_steps} evaluation"],
+            "traced steps": [f"{self.traced_steps} training, {self.traced_evaluation_steps} evaluation"],
+            "time": [f"{seconds:.2f} s {name} ({seconds / total:.0%})" for name, seconds in times.items()],
+            "compiles": [self.compiles, *(f"{event.seconds:.2f} s  {event.cause}" for event in self.compile_events)],
+            "fallbacks": [*self.fallbacks],
+            "notes": [*self.notes],
+            "host reads": _by_count(self.host_reads),
+            "CPU operators": _by_count(self.cpu_operators),
+        }
+        lines = []
+        for name, rows in sections.items():
+            if len(rows) > _ROWS_PER_KIND + 1:
+                rows = [*rows[:_ROWS_PER_KIND], f"and {len(rows) - _ROWS_PER_KIND} more, listed by to_json()"]
+            lines += [f"{'' if index else name:<16}{row}" for index, row in enumerate(rows)]
+        return "\n".join(lines)
 
 
-def record_fallback(report: Report, cause: Unreplayable, step_name: str, step_location: str) -> None:
-    """Add a cause to the report, with a warning the first time."""
-    fallback = Fallback(cause.reason, cause.location or step_location, cause.remedy)
-    if fallback not in report.fallbacks:
-        report.fallbacks.append(fallback)
-        message = f"{fallback.location} {fallback.reason}, so {step_name} is traced, not replayed, which is slower."
-        warnings.warn(f"{message} {fallback.remedy}".rstrip(), stacklevel=1)
-
-
-def refusal(cause: Unreplayable, step_name: str, step_location: str) -> RuntimeError:
-    """The error for replay="require"."""
-    remedy = f"{cause.remedy} Or pass" if cause.remedy else "Pass"
-    return RuntimeError(
-        f"replay='require', but {step_name} cannot be replayed: {cause.location or step_location} {cause.reason}. "
-        f"{remedy} replay=True to trace such steps."
-    )
+def _by_count(counts: dict[str, int]) -> list[object]:
+    return [f"{count} x {name}" for name, count in sorted(counts.items(), key=lambda item: -item[1])]

@@ -1,25 +1,37 @@
 """Step an optimizer whose gradients are in `.grad`."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from torch.optim import Optimizer
 
+from sparkgap.backends.base import Runtime
 from sparkgap.replay.engine import Engine
-from sparkgap.replay.optimizers import Planner
+from sparkgap.replay.optimizers import Planner, check_known
 from sparkgap.replay.report import Unreplayable
+from sparkgap.replay.watch import Watch
 
 
-def step_known(optimizer: Optimizer, planner: Planner, engine: Engine, replay: bool) -> Unreplayable | None:
-    """Update by our rule, which a schedule cannot make compile again. Returns the cause if it took torch's own."""
-    with_grad = {id(p) for group in optimizer.param_groups for p in group["params"] if p.grad is not None}
-    try:
-        engine.update(planner.plan(optimizer, with_grad), replay)
-    except Unreplayable as cause:
-        with unfused(optimizer):
-            optimizer.step()
-        return cause.fresh()
-    return None
+class Updater:
+    def __init__(self, runtime: Runtime, watch: Watch) -> None:
+        self.planner = Planner(runtime)
+        self._engine = Engine(runtime, nullcontext, watch)
+
+    def step(self, optimizer: Optimizer, replay: bool) -> Unreplayable | None:
+        """Update by our rule, which a schedule cannot make compile again. Returns the cause if it took torch's own."""
+        with_grad = {id(p) for group in optimizer.param_groups for p in group["params"] if p.grad is not None}
+        try:
+            check_known(optimizer)
+            self._engine.update(self.planner.plan(optimizer, with_grad), replay)
+        except Unreplayable as cause:
+            with unfused(optimizer):
+                optimizer.step()
+            return cause.fresh()
+        return None
+
+    def release(self) -> None:
+        self.planner.release()
+        self._engine.release()
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Kernels that replace torch_xla's where those differ from the CPU's. They are in force only during a run."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,6 +10,9 @@ from torch import Tensor
 
 from sparkgap import torch_private
 
+host_read_listeners: list[Callable[[], None]] = []
+"""Each is called just before a device value is read on the host."""
+
 
 @contextmanager
 def corrected_kernels() -> Iterator[None]:
@@ -17,7 +20,9 @@ def corrected_kernels() -> Iterator[None]:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
             library.impl("batch_norm", _batch_norm, "AutogradXLA")
+            _fill_masks_in_place(library)
             _separate_copies(library)
+            _report_scalar_reads(library)
         yield
 
 
@@ -56,6 +61,21 @@ def _batch_norm(
     return result.view(channels_last.shape).movedim(-1, 1).clone(memory_format=torch.contiguous_format)
 
 
+def _fill_masks_in_place(library: torch.library.Library) -> None:
+    """Give `x[mask] = number` a fixed shape. torch_xla compiles anew for each count of true elements."""
+    stock = torch.library.get_kernel("aten::index_put_", "AutogradXLA")
+
+    def index_put_(keys: Any, target: Tensor, indices: Any, value: Tensor, accumulate: bool = False) -> Any:
+        mask = indices[0] if len(indices) == 1 else None
+        is_mask = mask is not None and mask.dtype == torch.bool and mask.shape == target.shape[: mask.dim()]
+        if mask is None or not is_mask or value.dim() > 0 or accumulate:
+            return stock.call_boxed(keys, target, indices, value, accumulate)
+        mask = mask.to(target.device).view(*mask.shape, *[1] * (target.dim() - mask.dim()))
+        return target.copy_(torch.where(mask, value.to(target.device, target.dtype), target))
+
+    library.impl("index_put_", index_put_, "AutogradXLA", with_keyset=True)
+
+
 def _separate_copies(library: torch.library.Library) -> None:
     """Give every copy a buffer of its own.
 
@@ -74,7 +94,24 @@ def _separate_copies(library: torch.library.Library) -> None:
         stays = source.device.type == (options.get("device") or source.device).type == "xla"
         if stays and options.get("dtype") in (None, source.dtype):
             source = torch.view_copy(source, source.shape)
+        elif source.device.type == "xla" and not stays:
+            _announce_read()
         return stock_to_copy.call_boxed(keys, source, **options)
 
     library.impl("copy", copy, "XLA", with_keyset=True)
     library.impl("_to_copy", to_copy, "XLA", with_keyset=True)
+
+
+def _report_scalar_reads(library: torch.library.Library) -> None:
+    stock = torch.library.get_kernel("aten::_local_scalar_dense", "XLA")
+
+    def read(keys: Any, tensor: Tensor) -> Any:
+        _announce_read()
+        return stock.call_boxed(keys, tensor)
+
+    library.impl("_local_scalar_dense", read, "XLA", with_keyset=True)
+
+
+def _announce_read() -> None:
+    for listener in host_read_listeners:
+        listener()

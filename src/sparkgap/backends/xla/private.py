@@ -29,6 +29,11 @@ run_cached = _C._run_cached_graph
 SEED_ID: int = _C._get_seed_info_id()
 
 
+def next_seed(seed: int) -> int:
+    """The position in torch_xla's random stream after one more random operation."""
+    return (2531011 + 214013 * seed) % 2**64
+
+
 def tpu_chips() -> int:
     """Count chips on the PCI bus, without the network."""
     return int(tpu.num_available_chips())
@@ -74,11 +79,22 @@ def tensors_made() -> int:
     return _C._xla_counter_value("CreateXlaTensor") or 0
 
 
+def compile_times(count: int) -> list[float]:
+    """The seconds that the last `count` compiles took."""
+    samples = (metrics.metric_data("CompileTime") or (0, 0, ()))[2]
+    return [0.0] * (count - len(samples)) + [nanoseconds / 1e9 for _, nanoseconds in samples[-count:]]
+
+
+def cpu_operators() -> dict[str, int]:
+    """Count the operators that torch_xla has computed on the host. Reading a scalar is not one."""
+    names = set(metrics.executed_fallback_ops()) - {"aten::_local_scalar_dense"}
+    return {name: metrics.counter_value(name) or 0 for name in sorted(names)}
+
+
 def host_operations() -> dict[str, int]:
     """Count what was computed on the host, by operator, and the copies to the host."""
-    counts = {name: metrics.counter_value(name) or 0 for name in metrics.executed_fallback_ops()}
     transfers = metrics.metric_data("TransferFromDeviceTime")
-    return {**counts, "a copy to the host": transfers[0] if transfers else 0}
+    return {**cpu_operators(), "a copy to the host": transfers[0] if transfers else 0}
 
 
 @contextmanager

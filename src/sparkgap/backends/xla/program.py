@@ -81,19 +81,22 @@ class XLAProgram:
             # Scalars of equal value share one buffer through torch_xla's cache, so they are never donated.
             self._donated = [p for p in self._mutated if p not in self._keep and inputs[p].dim() > 0]
 
-            # An argument is an input, a constant of the trace, or the seed. They are gathered from one such list.
+            # An argument is an input, a constant of the trace, or a seed. They are gathered from one such list.
             self._constants: list[Tensor] = []
             self._arguments: list[int] = []
-            self._is_random = False
+            self.draws: list[int] = []
             for identifier, value in private.graph_inputs(results):
                 if identifier in positions:
                     self._arguments.append(positions[identifier])
                 elif identifier == private.SEED_ID:
-                    self._is_random = True
-                    self._arguments.append(-1)
+                    # There is more than one where the step goes back in the random stream, to recompute a region.
+                    self.draws.insert(0, self._runtime.seeds.distance(private.download([value])[0]))
+                    self._arguments.append(-len(self.draws))
                 else:
                     self._arguments.append(len(inputs) + len(self._constants))
                     self._constants.append(value)
+            on_host = [p for p in set(self._arguments) if p < 0 or (p < len(inputs) and inputs[p].is_cpu)]
+            self._from_host = sorted(on_host)
             donors = [originals[position] for position in self._donated]
             self._key = private.compile_graph(results, donors) if results else None
 
@@ -101,8 +104,12 @@ class XLAProgram:
         if self._key is None:
             return [None] * len(self._returned)
         values = [*self._ready(inputs), *self._constants]
-        if self._is_random:
-            values.append(self._runtime.seeds.draw())
+        if self.draws:
+            values += self._runtime.seeds.draw(self.draws)
+            self._runtime.last_program = self
+        uploads = self._runtime.on_device([values[position] for position in self._from_host])
+        for position, upload in zip(self._from_host, uploads, strict=True):
+            values[position] = upload
         arguments = [values[position] for position in self._arguments]
         try:
             results = self._runtime.without_recording(private.run_cached, self._key, arguments)

@@ -6,13 +6,14 @@ from typing import Any, TypeVar
 
 import torch
 import torch_xla
+import torch_xla.core.xla_model as xm
 from torch import Tensor
 from torch_xla.core.xla_builder import create_placeholder_tensor
 
 from sparkgap import torch_private
 from sparkgap.backends.base import HostRoundTrip, Rehearsal, TensorFunction
 from sparkgap.backends.environment import shared
-from sparkgap.backends.xla import analysis, kernels, private, program, seeds
+from sparkgap.backends.xla import analysis, cache, kernels, private, program, seeds
 
 _T = TypeVar("_T")
 
@@ -20,6 +21,7 @@ _T = TypeVar("_T")
 _MATMUL_PRECISION = {"highest": "highest", "high": "high", "medium": "default"}
 
 _corrected_kernels = shared(kernels.corrected_kernels)
+_offering_device_module = shared(seeds.offering_device_module)
 _following_manual_seed = shared(lambda: torch_private.on_manual_seed(seeds.restart_all))
 
 
@@ -27,6 +29,7 @@ class XLARuntime:
     """Implements `Runtime` on torch_xla's lazy tensors."""
 
     def __init__(self, index: int) -> None:
+        cache.use_persistent_cache()
         devices = torch_xla.devices()
         if index >= len(devices):
             raise RuntimeError(
@@ -35,14 +38,16 @@ class XLARuntime:
             )
         self.device: torch.device = devices[index]
         self.seeds = seeds.of(self.device)
-        self._compiles = 0
+        self._operators = private.cpu_operators()
+        self._ahead: list[tuple[Tensor, Tensor]] = []
+        self.last_program: program.XLAProgram | None = None
         self._counter = private.compile_count()
         self._clean_at = -1
         self._fillers: dict[tuple[torch.Size, torch.dtype], Tensor] = {}
         self._on_compile: Callable[[int], None] | None = None
 
     @contextmanager
-    def activated(self, debug: bool = False) -> Iterator[None]:
+    def activated(self, debug: bool = False, on_host_read: Callable[[], None] | None = None) -> Iterator[None]:
         with ExitStack() as stack:
             stack.callback(torch_xla.device, torch_xla.device().index)
             torch_xla.device(self.device.index)
@@ -52,6 +57,11 @@ class XLARuntime:
             stack.enter_context(private.matmul_precision(_MATMUL_PRECISION[torch.get_float32_matmul_precision()]))
             stack.enter_context(_corrected_kernels())
             stack.enter_context(_following_manual_seed())
+            stack.enter_context(_offering_device_module())
+            if on_host_read:
+                kernels.host_read_listeners.append(on_host_read)
+                stack.callback(kernels.host_read_listeners.remove, on_host_read)
+            stack.callback(setattr, self, "last_program", None)
             if debug:
                 self._on_compile = stack.enter_context(analysis.analysing())
             self.seeds.renew()
@@ -63,7 +73,6 @@ class XLARuntime:
         if not self.is_clean():
             torch_xla.sync(reset_scope=False)
             self._clean_at = private.tensors_made()
-            self.compiles()
         self.seeds.renew()
 
     def follow_host_seed(self) -> None:
@@ -82,15 +91,41 @@ class XLARuntime:
             self._clean_at = private.tensors_made()
         return result
 
-    def compiles(self) -> int:
+    def fence(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        copies = [tensor.detach().clone() for tensor in tensors]
+        xm.optimization_barrier_(copies)
+        return copies
+
+    def new_compiles(self) -> list[float]:
         counter = private.compile_count()
         # Users may clear torch_xla's counters at any time.
         new = counter - self._counter if counter >= self._counter else counter
         self._counter = counter
-        self._compiles += new
         if new and self._on_compile:
             self._on_compile(new)
-        return self._compiles
+        return private.compile_times(new) if new else []
+
+    def new_cpu_operators(self) -> dict[str, int]:
+        before, self._operators = self._operators, private.cpu_operators()
+        return {
+            name: count - before.get(name, 0) for name, count in self._operators.items() if count > before.get(name, 0)
+        }
+
+    def upload_ahead(self, tensors: Sequence[Tensor], likely: Sequence[Tensor]) -> list[Tensor]:
+        likely = [*likely, *self.seeds.foresee(self.last_program.draws if self.last_program else ())]
+        uploaded = self.upload([*tensors, *likely])
+        self._ahead = list(zip(likely, uploaded[len(tensors) :], strict=True))
+        return uploaded[: len(tensors)]
+
+    def on_device(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Return device copies of host tensors, taken from the last `upload_ahead` where it guessed right."""
+        found = [
+            next((copy for guess, copy in self._ahead if guess.dtype == tensor.dtype and guess.equal(tensor)), None)
+            for tensor in tensors
+        ]
+        missing = [tensor for tensor, copy in zip(tensors, found, strict=True) if copy is None]
+        uploaded = iter(self.upload(missing) if missing else ())
+        return [next(uploaded) if copy is None else copy for copy in found]
 
     def upload(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         return self.without_recording(private.upload, _detached(tensors), self.device)

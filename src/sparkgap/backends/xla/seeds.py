@@ -1,9 +1,17 @@
 """Tie the device's random numbers to torch's own generator."""
 
 import hashlib
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
 
+import numpy as np
 import torch
 import torch_xla.core.xla_model as xm
+
+from sparkgap.backends.xla import private
 
 
 class Seeds:
@@ -28,13 +36,30 @@ class Seeds:
         self._given = _peek(generator)
         xm.set_rng_state(self._given, self._device)
 
-    def draw(self) -> torch.Tensor:
-        """Return the seed for one run of a compiled program."""
+    def distance(self, seed: torch.Tensor) -> int:
+        """Count the random operations of this graph that come before the position `seed`."""
+        position, current, count = int(seed) % 2**64, self._given or 0, 0
+        end = xm.get_rng_state(self._device)
+        while current != position:
+            if current == end:
+                raise RuntimeError("the device's seed was set within the step")
+            current, count = private.next_seed(current), count + 1
+        return count
+
+    def foresee(self, draws: Sequence[int]) -> list[torch.Tensor]:
+        """Return the seeds that a program would now get. It needs one for each distance in `draws`."""
+        positions = [_peek(torch.default_generator)] if draws else []
+        for _ in range(max(draws, default=0)):
+            positions.append(private.next_seed(positions[-1]))
+        return [torch.from_numpy(np.array(positions[count], dtype=np.uint64).view(np.int64)) for count in draws]
+
+    def draw(self, draws: Sequence[int]) -> list[torch.Tensor]:
+        """Return the seeds for one run of a compiled program."""
         self.settle()
-        seed = _peek(torch.default_generator)
+        seeds = self.foresee(draws)
         _advance()
         self.renew()
-        return torch.tensor(seed)
+        return seeds
 
 
 _by_device: dict[torch.device, Seeds] = {}
@@ -48,6 +73,17 @@ def of(device: torch.device) -> Seeds:
 def restart_all(seed: int) -> None:
     for seeds in _by_device.values():
         seeds.renew(torch.Generator().manual_seed(seed))
+
+
+def offering_device_module() -> AbstractContextManager[Any]:
+    """Provide the `torch.xla` through which `torch.utils.checkpoint` repeats the random numbers of a region."""
+    module = SimpleNamespace(
+        _initialized=True,
+        device=lambda _: nullcontext(),
+        get_rng_state=lambda _=None: xm.get_rng_state(),
+        set_rng_state=lambda state, _=None: xm.set_rng_state(state),
+    )
+    return nullcontext() if hasattr(torch, "xla") else mock.patch.object(torch, "xla", module, create=True)
 
 
 def _peek(generator: torch.Generator) -> int:

@@ -4,6 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import torch
+from lightning_utilities import apply_to_collection
+from torch.nn import Module
 from typing_extensions import override
 
 from ..namespace import FOR_FABRIC, HalfPrecision
@@ -39,5 +42,29 @@ class XLAPrecision(DevicePrecision):
         with self.steps.around_forward() if self.steps else nullcontext(), super().forward_context():
             yield
 
+    def run_forward(self, module: Module, args: Any, kwargs: Any) -> Any:
+        """Do what Fabric does with the three methods above, in terms that Dynamo can trace."""
+        if self.precision == "32-true":
+            return module(*args, **kwargs)
+        args, kwargs = _cast((args, kwargs), torch.bfloat16)
+        if self.precision == "bf16-mixed":
+            with torch.autocast("xla", torch.bfloat16, cache_enabled=False):
+                output = module(*args, **kwargs)
+        else:
+            with self._dtypes.forward_context():
+                output = module(*args, **kwargs)
+        return _cast(output, torch.get_default_dtype())
+
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "steps": None}
+
+
+def _cast(value: Any, dtype: torch.dtype) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.to(dtype) if value.is_floating_point() else value
+    if isinstance(value, dict):
+        items = {key: _cast(item, dtype) for key, item in value.items()}
+        return items if type(value) is dict else type(value)(**items)
+    if type(value) in (list, tuple):
+        return type(value)([_cast(item, dtype) for item in value])
+    return apply_to_collection(value, torch.Tensor, _cast, dtype)

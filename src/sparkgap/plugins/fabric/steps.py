@@ -1,32 +1,52 @@
 """Find the ends of steps in a loop that the user wrote, and cut the graph there."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from typing import Any
+from contextlib import contextmanager
+from typing import Any, ClassVar
 
 import torch
 from torch.optim import Optimizer
 
 from sparkgap import torch_private
-from sparkgap.backends.base import Runtime
-from sparkgap.interrupts import HeldInterrupt
-from sparkgap.replay.engine import Engine
-from sparkgap.replay.optimizers import Planner, check_known
-from sparkgap.replay.report import Report, Unreplayable
-from sparkgap.replay.updater import step_known, unfused
+from sparkgap.replay.runner import Session
+from sparkgap.replay.updater import Updater, unfused
 
 
 class FabricSteps:
     """A graph ends with an optimizer's step, and at the first forward pass after a backward pass or an evaluation."""
 
-    def __init__(self, runtime: Runtime, report: Report) -> None:
-        self._runtime = runtime
-        self._report = report
-        self._planner = Planner(runtime)
-        self._engine = Engine(runtime, nullcontext)
-        self._interrupt = HeldInterrupt()
+    _active: ClassVar[list["FabricSteps"]] = []
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.updater = Updater(session.runtime, session.watch)
+        self.is_in_step = False
+        """Whether a function from `replay` is running, which marks the ends of its step by itself."""
+        self._runtime = session.runtime
         self._depth = 0
         self._step_is_over = False
+        self._active.append(self)
+
+    @classmethod
+    def latest(cls, device: torch.device | None) -> "FabricSteps | None":
+        return next((steps for steps in reversed(cls._active) if device in (None, steps._runtime.device)), None)
+
+    @property
+    def is_active(self) -> bool:
+        return self in self._active
+
+    def release(self) -> None:
+        self._active.remove(self)
+        self.updater.release()
+
+    @contextmanager
+    def whole_step(self) -> Iterator[None]:
+        self.is_in_step = True
+        try:
+            with _no_grad_for_inference_mode():
+                yield
+        finally:
+            self.is_in_step = self._step_is_over = False
 
     @contextmanager
     def around_forward(self) -> Iterator[None]:
@@ -55,29 +75,27 @@ class FabricSteps:
         self._step_is_over = True
 
     def optimizer_step(self, optimizer: Optimizer, plain_step: Callable[[], Any], has_closure: bool) -> Any:
+        if not self.is_in_step:
+            self.session.interrupt.hold()
         try:
-            check_known(optimizer)
-        except Unreplayable:
-            is_known = False
-        else:
-            is_known = not has_closure
-        self._interrupt.hold()
-        try:
-            if is_known:
-                step_known(optimizer, self._planner, self._engine, replay=False)
-                result = None
-            else:
+            if has_closure:
                 with unfused(optimizer):
                     result = plain_step()
-            self._cut()
-            self._report.traced_steps += 1
+            else:
+                self.updater.step(optimizer, replay=False)
+                result = None
+            if not self.is_in_step:
+                self._cut()
+                self.session.watch.report.traced_steps += 1
         finally:
-            self._interrupt.release()
+            if not self.is_in_step:
+                self.session.interrupt.release()
         return result
 
     def _cut(self) -> None:
         self._step_is_over = False
         self._runtime.cut()
+        self.session.watch.settle("a traced step")
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from sparkgap.backends.base import Runtime
+from sparkgap.replay.runner import Session
 
 from .. import lightning_private, placement, random_state
 from ..namespace import FOR_FABRIC, FabricPrecision, FabricSingleDeviceStrategy
@@ -54,12 +54,12 @@ class SingleDeviceXLAStrategy(OneDevice, FabricSingleDeviceStrategy):
 
     @override
     def tensor_init_context(self) -> AbstractContextManager[Any]:
-        self._start().follow_host_seed()
+        self._start().runtime.follow_host_seed()
         return super().tensor_init_context()
 
     @override
     def module_to_device(self, module: Module) -> None:
-        placement.to_device(module, self._start())
+        placement.to_device(module, self._start().runtime)
 
     @override
     def setup_module(self, module: Module) -> Module:
@@ -71,7 +71,7 @@ class SingleDeviceXLAStrategy(OneDevice, FabricSingleDeviceStrategy):
     @override
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
         # State that was loaded or built before `setup` is still on the host.
-        placement.state_to_device(optimizer, self._start())
+        placement.state_to_device(optimizer, self._start().runtime)
         return optimizer
 
     @override
@@ -116,10 +116,12 @@ class SingleDeviceXLAStrategy(OneDevice, FabricSingleDeviceStrategy):
             self._stop()
 
     @override
-    def _start(self) -> Runtime:
-        runtime = super()._start()
-        self._steps = self._steps or FabricSteps(runtime, self._report)
-        return runtime
+    def _start(self) -> Session:
+        session = super()._start()
+        if self._steps is None:
+            self._steps = FabricSteps(session)
+            self._cleanup.callback(self._steps.release)
+        return session
 
 
 def auto_strategy() -> SingleDeviceXLAStrategy | str:

@@ -1,5 +1,6 @@
 """The public names for Trainer."""
 
+from sparkgap.padding import PadToBuckets
 from sparkgap.registration import register
 
 from ..accelerator import TPUAccelerator, XLAAccelerator
@@ -8,6 +9,7 @@ from .precision import XLAPrecision
 from .strategy import SingleDeviceXLAStrategy, auto_strategy
 
 __all__ = [
+    "PadToBuckets",
     "SingleDeviceXLAStrategy",
     "TPUAccelerator",
     "XLAAccelerator",

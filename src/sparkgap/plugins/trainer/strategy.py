@@ -21,9 +21,11 @@ from ..namespace import (
     SIGTERMException,
     SingleDeviceStrategy,
     Trainer,
+    rank_zero_info,
 )
 from ..one_device import OneDevice
-from . import hooks, preemption, resume
+from . import hooks, preemption, progress, resume
+from .module_steps import EvaluationSteps
 from .precision import XLAPrecision
 from .training import TrainingSteps
 
@@ -55,6 +57,7 @@ class SingleDeviceXLAStrategy(OneDevice, SingleDeviceStrategy):
     ) -> None:
         super().__init__(device, accelerator, checkpoint_io, precision_plugin, debug, replay)
         self._steps: TrainingSteps | None = None
+        self._evaluations: dict[str, EvaluationSteps] = {}
         self._resumed_state: dict[str, Any] | None = None
         self._has_saved = False
 
@@ -74,19 +77,22 @@ class SingleDeviceXLAStrategy(OneDevice, SingleDeviceStrategy):
 
     @override
     def setup(self, trainer: Trainer) -> None:
-        runtime = self._start()
+        session = self._start()
+        session.watch.show_compiling = partial(progress.showing_compile, trainer)
         self._cleanup.enter_context(lightning_private.without_inference_mode(trainer))
+        self._cleanup.enter_context(
+            lightning_private.timing_fetches(trainer, session.watch.start_fetch, session.watch.end_fetch)
+        )
         super().setup(trainer)
         if trainer.state.fn == "fit":
-            self._cleanup.enter_context(lightning_private.accepting_finished_steps(trainer))
-            self._steps = TrainingSteps(trainer, SingleDeviceXLAStrategy, runtime, self.replay, self._report)
-            self._cleanup.callback(self._steps.release)
-            self._cleanup.enter_context(lightning_private.stopping_between_steps(trainer, self._steps.end_batch))
+            self._steps = self._cleanup.enter_context(
+                TrainingSteps(session, trainer, SingleDeviceXLAStrategy).attached()
+            )
 
     @override
     def model_to_device(self) -> None:
         assert self.model is not None
-        placement.to_device(self.model, self._start())
+        placement.to_device(self.model, self._start().runtime)
 
     @override
     @contextmanager
@@ -103,17 +109,21 @@ class SingleDeviceXLAStrategy(OneDevice, SingleDeviceStrategy):
             super().teardown()
         finally:
             self._steps = self._resumed_state = None
-            self._has_saved = False
+            self._evaluations, self._has_saved = {}, False
             self._stop()
 
     @override
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         module = self.lightning_module
+        steps = self._steps if module is not None and module.trainer.training else None
+        uploaded = None
         if self._runtime and module is not None and device is None and not hooks.batch_transfer(module.trainer):
-            uploaded = upload_batch(batch, self._runtime)
-            if uploaded is not None:
-                return lightning_private.after_batch_transfer(module, uploaded, dataloader_idx)
-        return super().batch_to_device(batch, device, dataloader_idx)
+            uploaded = upload_batch(batch, self._runtime, steps.forecast() if steps else ())
+        if steps:
+            steps.log_previous_batch()
+        if uploaded is None or module is None:
+            return super().batch_to_device(batch, device, dataloader_idx)
+        return lightning_private.after_batch_transfer(module, uploaded, dataloader_idx)
 
     @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
@@ -123,7 +133,7 @@ class SingleDeviceXLAStrategy(OneDevice, SingleDeviceStrategy):
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         plain_step = partial(super().training_step, *args, **kwargs)
-        return self._steps.training_step(args, plain_step) if self._steps and not kwargs else plain_step()
+        return self._steps.training_step(args, kwargs, plain_step) if self._steps else plain_step()
 
     @override
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
@@ -143,15 +153,15 @@ class SingleDeviceXLAStrategy(OneDevice, SingleDeviceStrategy):
 
     @override
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._evaluate(super().validation_step, args, kwargs)
+        return self._evaluate("validation_step", self.precision_plugin.val_step_context, args, kwargs)
 
     @override
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._evaluate(super().test_step, args, kwargs)
+        return self._evaluate("test_step", self.precision_plugin.test_step_context, args, kwargs)
 
     @override
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._evaluate(super().predict_step, args, kwargs)
+        return self._evaluate("predict_step", self.precision_plugin.predict_step_context, args, kwargs)
 
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
@@ -171,20 +181,24 @@ class SingleDeviceXLAStrategy(OneDevice, SingleDeviceStrategy):
     def on_train_start(self) -> None:
         state, self._resumed_state = self._resumed_state, None
         if state and self.lightning_module is not None:
-            resume.restore(self.lightning_module.trainer, state, self._start(), self._cleanup)
+            resume.restore(self.lightning_module.trainer, state, self._start().runtime, self._cleanup)
 
     @override
     def on_exception(self, exception: BaseException) -> None:
         if isinstance(exception, SIGTERMException) and self._steps and self.lightning_module is not None:
             preemption.save_for_resuming(self.lightning_module.trainer)
 
-    def _evaluate(self, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        assert self._runtime and self.lightning_module is not None
-        self._runtime.cut()
-        output = step(*args, **kwargs)
-        self._runtime.cut()
-        lightning_private.fetch_step_values(self.lightning_module.trainer, self._runtime.download)
-        return output
+    @override
+    def on_train_end(self) -> None:
+        if verdict := self._start().watch.verdict():
+            rank_zero_info(f"sparkgap: {verdict}")
+
+    def _evaluate(self, name: str, context: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        assert self.lightning_module is not None
+        if name not in self._evaluations:
+            self._evaluations[name] = EvaluationSteps(self._start(), self.lightning_module.trainer, name, context)
+            self._cleanup.callback(self._evaluations[name].release)
+        return self._evaluations[name].step(args, kwargs, partial(getattr(super(), name), *args, **kwargs))
 
 
 def auto_strategy() -> SingleDeviceXLAStrategy | str:

@@ -8,109 +8,72 @@ A batch takes one of three paths through these:
 - traced: every call does its ordinary work on lazy tensors.
 """
 
-import inspect
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from sparkgap.backends.base import Runtime
-from sparkgap.interrupts import HeldInterrupt
 from sparkgap.replay import locations
 from sparkgap.replay.clipping import Clipping
-from sparkgap.replay.engine import Engine, Objective, Outcome
-from sparkgap.replay.optimizers import Planner, Update, check_known
-from sparkgap.replay.recorder import Recorder, Recording
-from sparkgap.replay.report import Fallback, Report, Unreplayable, record_fallback, refusal
-from sparkgap.replay.updater import step_known, unfused
+from sparkgap.replay.effects import Call
+from sparkgap.replay.engine import Objective, Outcome
+from sparkgap.replay.optimizers import Update, check_known
+from sparkgap.replay.recorder import Recording
+from sparkgap.replay.report import Fallback, Unreplayable
+from sparkgap.replay.runner import Session
+from sparkgap.replay.updater import Updater, unfused
 
 from .. import lightning_private
 from ..namespace import Trainer, rank_zero_info
 from . import hooks
-from .deferred_log import DeferredLog
-
-_STEP = "training_step"
-_FORBIDDEN = {
-    lightning_private.LOGGED_VALUES: Unreplayable(
-        "reads values that self.log has stored", remedy="Read them in a hook such as on_train_batch_start."
-    )
-}
+from .module_steps import ModuleSteps
 
 
-class TrainingSteps:
+class TrainingSteps(ModuleSteps):
     """Runs the training batches of one fit."""
 
-    def __init__(
-        self,
-        trainer: Trainer,
-        strategy_class: type,
-        runtime: Runtime,
-        replay: bool | Literal["require"],
-        report: Report,
-    ) -> None:
-        self._trainer = trainer
-        self._module = trainer.lightning_module
+    def __init__(self, session: Session, trainer: Trainer, strategy_class: type) -> None:
+        super().__init__(session, trainer, "training_step", trainer.precision_plugin.train_step_context)
         self._strategy_class = strategy_class
-        self._runtime = runtime
-        self._replay = replay
-        self._report = report
-        self._recorder = Recorder(self._module, _STEP, runtime, _FORBIDDEN)
-        self._engine = Engine(runtime, trainer.precision_plugin.train_step_context)
-        self._planner = Planner(runtime)
-        self._log = DeferredLog(self._module)
-        self._interrupt = HeldInterrupt()
-        self._takes_iterator = "dataloader_iter" in inspect.signature(self._module.training_step).parameters
+        self._updater = Updater(session.runtime, session.watch)
+        self._interrupt = session.interrupt
+        self._late_log = lightning_private.LateLog(trainer)
         self._batch_is_counted = False
         self._replayed = False
         self._outcome: Outcome | None = None
         self._fusable: Optimizer | None = None
         self._updated = False
 
-    def release(self) -> None:
-        """Free device memory now, rather than when the garbage collector finds this object."""
-        self._interrupt.release(deliver=False)
-        self._recorder.release()
-        self._engine.release()
-        self._planner.release()
-        self._outcome = None
+    @contextmanager
+    def attached(self) -> Iterator["TrainingSteps"]:
+        try:
+            with (
+                lightning_private.accepting_finished_steps(self._trainer),
+                lightning_private.stopping_between_steps(self._trainer, self._end_batch),
+                self._late_log.installed(),
+            ):
+                yield self
+        finally:
+            self._outcome = None
+            self._updater.release()
+            self.release()
+
+    def forecast(self) -> list[Tensor]:
+        return self._updater.planner.forecast() if self._replayed else []
+
+    def log_previous_batch(self) -> None:
+        self._late_log.flush()
 
     def start_batch(self) -> None:
         self._batch_is_counted = False
 
-    def end_batch(self) -> None:
-        self._interrupt.release()
-
-    def training_step(self, args: Sequence[Any], plain_step: Callable[[], Any]) -> Any:
+    def training_step(self, args: Sequence[Any], kwargs: dict[str, Any], plain_step: Callable[[], Any]) -> Any:
         self._replayed, self._outcome = False, None
-        if not self._replay:
-            return self._trace(plain_step)
-        try:
-            self._check_configuration()
-            self._interrupt.hold()
-            with self._log.collecting(), self._trainer.precision_plugin.train_step_context():
-                recording = self._recorder.record(args)
-        except Unreplayable as error:
-            self._interrupt.release()
-            cause, step = error.fresh(), plain_step
-        else:
-            try:
-                return self._launch(recording)
-            except Unreplayable as error:
-                cause, step = error.fresh(), lambda: self._trace_recording(recording)
-                if self._replay == "require":
-                    self._engine.abandon(recording)
-            except BaseException:
-                self._engine.abandon(recording)
-                raise
-        location = locations.definition(self._module.training_step)
-        if self._replay == "require":
-            raise refusal(cause, _STEP, location)
-        output = self._trace(step)
-        # Reported last, so that a step with an error of its own is not also called slow.
-        record_fallback(self._report, cause, _STEP, location)
-        return output
+        self._late_log.flush()
+        return self.run(args, kwargs, plain_step)
 
     def backward(self, loss: Tensor) -> bool:
         """Hand over the gradients of a replayed step. Returns False if `loss` needs a real backward pass."""
@@ -161,24 +124,25 @@ class TrainingSteps:
             finally:
                 self._fusable = None
             if self._updated:
-                self._log.flush(_STEP, self._runtime)
                 return loss
             lightning_private.before_optimizer_step(self._module, optimizer)
         self._interrupt.hold()
-        if cause := step_known(optimizer, self._planner, self._engine, replay=self._replayed):
+        if cause := self._updater.step(optimizer, replay=self._replayed):
             self._note(cause)
             self._replayed = False
         if not self._replayed:
             self._finish_traced()
         return loss
 
+    def _end_batch(self, next_is_batch: Callable[[], bool]) -> None:
+        if self._late_log.is_waiting and not next_is_batch():
+            self._late_log.flush()
+        self._interrupt.release()
+
     def _check_configuration(self) -> None:
         if not self._module.automatic_optimization:
             raise Unreplayable("uses manual optimization", remedy="Pass replay=False if that is intended.")
-        if self._takes_iterator:
-            raise Unreplayable("takes dataloader_iter, and so fetches its own batches")
-        if torch.is_anomaly_enabled():
-            raise Unreplayable("runs under detect_anomaly=True, which inspects each operation")
+        super()._check_configuration()
         if hook := hooks.before_backward(self._trainer, self._strategy_class):
             raise Unreplayable(
                 f"defines {getattr(hook, '__name__', 'a hook')}, which runs between forward and backward",
@@ -187,7 +151,6 @@ class TrainingSteps:
             )
 
     def _launch(self, recording: Recording) -> Any:
-        """Start the recording's program. Raises Unreplayable before anything has run."""
         objective = self._objective(recording)
         learners = self._engine.learners(recording, objective)
         update = self._fused_update(learners)
@@ -197,22 +160,29 @@ class TrainingSteps:
         outcome = self._engine.replay(recording, objective, update, self._clipping())
         self._count(replayed=True)
         self._updated = update is not None
-        if not update:  # Otherwise no user code comes first, and the host has work to do while the device does.
-            self._log.flush(_STEP, self._runtime)
+        if recording.calls and all(map(self._logs_plain_values, recording.calls)):
+            # Waiting for the values now would leave the host idle while the device works.
+            self._late_log.postpone(lambda: self._perform(recording))
+        else:
+            self._perform(recording)
         if outcome.loss is None:
             return recording.result
         self._outcome = outcome
         return lightning_private.FinishedStep(outcome.loss, recording.result)
+
+    def _logs_plain_values(self, call: Call) -> bool:
+        """A metric object that is logged would be read later than the step meant."""
+        if not self._is_log(call) or not call.args:
+            return False
+        values = call.args[0].values() if type(call.args[0]) is dict else call.args[1:2]
+        return bool(values) and all(isinstance(value, Tensor | float | int) for value in values)
 
     def _objective(self, recording: Recording) -> Objective | None:
         result = recording.result
         if result is None or lightning_private.skips_backward(self._trainer):
             return None
         loss = result.get("loss") if isinstance(result, Mapping) else result
-        for position, slot in enumerate(recording.slots):
-            if slot is loss:
-                return Objective(position, self._trainer.accumulate_grad_batches)
-        raise Unreplayable("returns a loss that the step did not compute on the device")
+        return Objective(recording.position_of(loss), self._trainer.accumulate_grad_batches)
 
     def _fused_update(self, learners: Sequence[Tensor]) -> Update | None:
         """Plan the update now if nothing can come between this point and it. The step's side effects are done."""
@@ -222,7 +192,7 @@ class TrainingSteps:
         if "zero_grad" in vars(optimizer) or hooks.before_update(self._trainer, self._strategy_class):
             return None
         try:
-            update = self._planner.plan(optimizer, set(map(id, learners)))
+            update = self._updater.planner.plan(optimizer, set(map(id, learners)))
         except Unreplayable:
             return None
         return update if update.parameters else None
@@ -234,21 +204,11 @@ class TrainingSteps:
         return Clipping(by_norm=self._trainer.gradient_clip_algorithm in (None, "norm"), limit=float(limit))
 
     def _trace(self, step: Callable[[], Any]) -> Any:
-        self._runtime.cut()
         output = step()
         self._count(replayed=False)
         if output is None or not self._module.automatic_optimization:
             self._finish_traced()
         return output
-
-    def _trace_recording(self, recording: Recording) -> Any:
-        self._engine.trace(recording)
-        self._log.flush(_STEP, None)
-        return recording.result
-
-    def _finish_traced(self) -> None:
-        self._runtime.cut()
-        lightning_private.fetch_step_values(self._trainer, self._runtime.download)
 
     def _count(self, replayed: bool) -> None:
         self._replayed = replayed
@@ -258,7 +218,7 @@ class TrainingSteps:
             self._report.traced_steps += not replayed
 
     def _note(self, cause: Unreplayable) -> None:
-        if not self._replay or not self._module.automatic_optimization:
+        if not self._session.mode or not self._module.automatic_optimization:
             return
         note = Fallback(cause.reason, cause.location or locations.definition(self._module.configure_optimizers))
         if note not in self._report.notes:

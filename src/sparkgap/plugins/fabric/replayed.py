@@ -1,0 +1,118 @@
+"""`replay(step_function)`, for Fabric and for plain PyTorch."""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any, Generic, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from sparkgap.replay import effects
+from sparkgap.replay.effects import Call
+from sparkgap.replay.function import FunctionRunner, LoopPolicy
+from sparkgap.replay.policy import StandIn
+from sparkgap.replay.report import Report, Unreplayable
+from sparkgap.replay.structure import tensors_in
+
+from .. import lightning_private
+from ..namespace import Fabric
+from .steps import FabricSteps
+from .strategy import SingleDeviceXLAStrategy
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+class ReplayedStep(Generic[_P, _T]):
+    """A step function that is traced once and then replayed."""
+
+    def __init__(self, function: Callable[_P, _T]) -> None:
+        functools.update_wrapper(self, function)
+        self._function = function
+        self._steps: FabricSteps | None = None
+        self._runner: _FabricRunner | None = None
+        self._own_strategy: SingleDeviceXLAStrategy | None = None
+
+    def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        steps = None if torch.compiler.is_compiling() else self._find_steps(tensors_in((args, kwargs)))
+        if steps is None or steps.is_in_step:
+            return self._function(*args, **kwargs)
+        if self._runner is None or steps is not self._steps:
+            self._steps, self._runner = steps, _FabricRunner(steps, self._function)
+        with steps.whole_step():
+            return self._runner(*args, **kwargs)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Callable[..., _T]:
+        return self if instance is None else functools.partial(self, instance)
+
+    def report(self) -> Report:
+        """The report of the strategy that this step runs under."""
+        if self._steps is None:
+            return Report()
+        self._steps.session.watch.update()
+        return copy.deepcopy(self._steps.session.watch.report)
+
+    def _find_steps(self, tensors: list[Tensor]) -> FabricSteps | None:
+        """Use the latest Fabric on the arguments' device, or else start that device. None means that there is none."""
+        device = next((tensor.device for tensor in tensors if tensor.device.type == "xla"), None)
+        if self._steps and self._steps.is_active and device in (None, self._steps.session.runtime.device):
+            return self._steps
+        steps = FabricSteps.latest(device)
+        if steps is None and device is not None:
+            self._own_strategy = SingleDeviceXLAStrategy(device)
+            self._own_strategy.setup_environment()
+            steps = FabricSteps.latest(device)
+        return steps
+
+
+def replay(step_function: Callable[_P, _T]) -> ReplayedStep[_P, _T]:
+    """Run `step_function` as one compiled program, where that gives the same result, and else trace it and say why.
+
+    The function may hold the forward pass, one backward pass, clipping, and the steps of optimizers and schedulers.
+    With no XLA device in use, it is simply called.
+    """
+    if not callable(step_function):
+        raise TypeError(
+            f"replay() takes a function, and got {step_function!r}. Write replay(step), not replay(step())."
+        )
+    return ReplayedStep(step_function)
+
+
+class _FabricPolicy(LoopPolicy):
+    def attribute(self, owner: Any, name: str) -> StandIn | None:
+        if isinstance(owner, Fabric):
+            stand_ins: dict[str, StandIn] = {
+                "backward": effects.store_later,
+                "clip_gradients": effects.measure_later,
+                **dict.fromkeys(("log", "log_dict", "print"), effects.tell_later),
+            }
+            return stand_ins.get(name)
+        if isinstance(owner, lightning_private.FabricModule) and name == "forward":
+            return lightning_private.forward_without_hooks
+        return super().attribute(owner, name)
+
+    def call(self, callee: Any) -> StandIn | None:
+        if isinstance(callee, lightning_private.FabricModule):
+            return lightning_private.forward_without_hooks
+        return super().call(callee)
+
+
+class _FabricRunner(FunctionRunner):
+    def __init__(self, steps: FabricSteps, function: Callable[..., Any]) -> None:
+        super().__init__(steps.session, function, _FabricPolicy(), steps.updater)
+
+    def _loss_of(self, call: Call) -> Any:
+        if not (isinstance(call.owner, Fabric) and call.name == "backward"):
+            return super()._loss_of(call)
+        if len(call.args) != 1 or call.kwargs.keys() - {"model"}:
+            raise Unreplayable("passes arguments to backward()")
+        return call.args[0]
+
+    def _optimizer_of(self, call: Call) -> Optimizer | None:
+        optimizer = super()._optimizer_of(call)
+        return optimizer and lightning_private.unwrapped_optimizer(optimizer)
+
+    def _runs_on_host(self, call: Call) -> bool:
+        return (isinstance(call.owner, Fabric) and call.name in ("log", "log_dict")) or super()._runs_on_host(call)

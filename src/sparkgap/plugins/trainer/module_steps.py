@@ -1,0 +1,119 @@
+"""What the steps of a LightningModule have in common: `self.log`, and evaluation."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from numbers import Number
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparkgap.replay import effects
+from sparkgap.replay.effects import Call
+from sparkgap.replay.policy import Policy, StandIn
+from sparkgap.replay.recorder import Recording
+from sparkgap.replay.report import Unreplayable
+from sparkgap.replay.runner import Session, StepRunner
+
+from .. import lightning_private
+from ..namespace import LightningModule, Trainer
+
+_LOGGING = ("log", "log_dict")
+
+
+class _ModulePolicy(Policy):
+    def __init__(self, module: LightningModule) -> None:
+        self._module = module
+
+    def attribute(self, owner: Any, name: str) -> StandIn | None:
+        # The user's own `log` belongs to the step, so it must run in place.
+        if owner is self._module and name in _LOGGING and _has_stock(owner, "log") and _has_stock(owner, name):
+            return effects.tell_later
+        if isinstance(owner, Trainer) and name in ("callback_metrics", "logged_metrics", "progress_bar_metrics"):
+            raise Unreplayable(
+                "reads values that self.log has stored", remedy="Read them in a hook such as on_train_batch_start."
+            )
+        return super().attribute(owner, name)
+
+
+class ModuleSteps(StepRunner):
+    """`self.log` gets host values, all of a step's in one transfer."""
+
+    def __init__(
+        self, session: Session, trainer: Trainer, name: str, context: Callable[[], AbstractContextManager[Any]]
+    ) -> None:
+        self._trainer, self._module, self._hook = trainer, trainer.lightning_module, name
+        super().__init__(session, self._module, name, _ModulePolicy(self._module), context)
+        self._accepted: dict[str, dict[str, Any]] = {}
+
+    def _check_configuration(self) -> None:
+        if "dataloader_iter" in self._parameters:
+            raise Unreplayable("takes dataloader_iter, and so fetches its own batches")
+        if torch.is_anomaly_enabled():
+            raise Unreplayable("runs under detect_anomaly=True, which inspects each operation")
+
+    def _is_log(self, call: Call) -> bool:
+        return call.owner is self._module and call.name in _LOGGING
+
+    def _runs_on_host(self, call: Call) -> bool:
+        return self._is_log(call) or super()._runs_on_host(call)
+
+    def _perform(self, recording: Recording) -> Any:
+        with lightning_private.inside_hook(self._module, self._hook):
+            return super()._perform(recording)
+
+    def _make(self, call: Call, on_host: bool) -> Any:
+        if not self._is_log(call):
+            return super()._make(call, on_host)
+        if call.name == "log" and len(call.args) == 2:
+            return self._log(call.args[0], call.args[1], call.kwargs)
+        if call.name == "log_dict" and len(call.args) == 1 and type(call.args[0]) is dict:
+            for name, value in call.args[0].items():
+                self._log(name, value, call.kwargs)
+            return None
+        return call.make()
+
+    def _log(self, name: str, value: Any, kwargs: dict[str, Any]) -> None:
+        if isinstance(value, Number):  # Lightning would put it on the module's device.
+            value = torch.tensor(
+                value, dtype=torch.promote_types(torch.get_default_dtype(), torch.float32), device="cpu"
+            )
+        options = {**kwargs, "batch_size": None}
+        is_repeat = (
+            isinstance(value, Tensor) and value.is_cpu and value.dim() == 0 and self._accepted.get(name) == options
+        )
+        if not (
+            is_repeat and lightning_private.log_again(self._trainer, self._hook, name, value, kwargs.get("batch_size"))
+        ):
+            self._module.log(name, value, **kwargs)
+            self._accepted[name] = options
+
+    def _finish_traced(self) -> None:
+        self._cut_traced()
+        lightning_private.fetch_step_values(self._trainer, self._runtime.download)
+
+
+class EvaluationSteps(ModuleSteps):
+    """Runs the batches of validation, test or predict."""
+
+    def step(self, args: tuple[Any, ...], kwargs: dict[str, Any], plain_step: Callable[[], Any]) -> Any:
+        try:
+            return self.run(args, kwargs, plain_step)
+        finally:
+            self._session.interrupt.release()
+
+    def _launch(self, recording: Recording) -> Any:
+        self._engine.learners(recording, None)
+        self._engine.replay(recording, None)
+        self._report.replayed_evaluation_steps += 1
+        return self._perform(recording)
+
+    def _trace(self, step: Callable[[], Any]) -> Any:
+        output = step()
+        self._report.traced_evaluation_steps += 1
+        self._finish_traced()
+        return output
+
+
+def _has_stock(module: LightningModule, name: str) -> bool:
+    return getattr(getattr(module, name), "__func__", None) is getattr(LightningModule, name)

@@ -1,0 +1,92 @@
+"""Keep torchmetrics' own metrics on the host while replayed steps feed them.
+
+They check their inputs with operations of data-dependent shape, each of which would stop the device or compile anew.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from lightning_utilities import apply_to_collection
+from torch import Tensor
+from torch.nn import Module
+from torchmetrics import Metric, MetricCollection
+
+from sparkgap.backends.base import Runtime
+from sparkgap.replay.effects import Call
+from sparkgap.replay.structure import tensors_in
+
+MAX_ELEMENTS = 2**20
+"""Larger inputs, such as a language model's logits, are reduced on the device instead of being fetched."""
+
+
+class HostMetrics:
+    """A metric that has moved to the host still takes and gives device tensors when a hook or traced step uses it."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._verdicts: dict[int, tuple[Module, bool]] = {}
+        self._originals: list[tuple[Metric, dict[str, Any]]] = []
+        self._depth = 0
+
+    def takes(self, call: Call) -> bool:
+        owner = call.owner
+        if not isinstance(owner, Metric | MetricCollection):
+            return False
+        if id(owner) not in self._verdicts:
+            size = sum(tensor.numel() for tensor in tensors_in((call.args, call.kwargs)))
+            self._verdicts[id(owner)] = owner, size <= MAX_ELEMENTS and _is_plain(owner)
+            if self._verdicts[id(owner)][1]:
+                self._move(owner)
+        return self._verdicts[id(owner)][1]
+
+    def make(self, call: Call) -> Any:
+        with self._nested():
+            return call.make()
+
+    def release(self) -> None:
+        for metric, methods in self._originals:
+            vars(metric).update(methods)
+        self._originals.clear()
+        self._verdicts.clear()
+
+    def _move(self, owner: Module) -> None:
+        owner.cpu()
+        for metric in owner.modules():
+            if isinstance(metric, Metric) and not any(metric is known for known, _ in self._originals):
+                self._originals.append((metric, {"update": metric.update, "compute": metric.compute}))
+                vars(metric).update(update=self._fetching(metric, metric.update), compute=self._lifting(metric.compute))
+
+    def _fetching(self, metric: Metric, update: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(update)
+        def fetch_and_update(*args: Any, **kwargs: Any) -> None:
+            if not self._depth:
+                args, kwargs = apply_to_collection((args, kwargs), Tensor, lambda tensor: tensor.to(metric.device))
+            with self._nested():
+                update(*args, **kwargs)
+
+        return fetch_and_update
+
+    def _lifting(self, compute: Callable[[], Any]) -> Callable[[], Any]:
+        @functools.wraps(compute)
+        def compute_and_lift() -> Any:
+            with self._nested():
+                value = compute()
+            return value if self._depth else apply_to_collection(value, Tensor, lambda t: t.to(self._runtime.device))
+
+        return compute_and_lift
+
+    @contextmanager
+    def _nested(self) -> Iterator[None]:
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
+
+
+def _is_plain(owner: Module) -> bool:
+    """A metric that holds a network, or that a user wrote, may need the device."""
+    is_stock = all(type(module).__module__.startswith("torchmetrics.") for module in owner.modules())
+    return is_stock and next(owner.parameters(), None) is None

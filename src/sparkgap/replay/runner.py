@@ -1,0 +1,178 @@
+"""Run a step: replayed where that is sound, and otherwise traced, with the reason."""
+
+import inspect
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any, Literal
+
+from sparkgap.backends.base import Runtime
+from sparkgap.interrupts import HeldInterrupt
+from sparkgap.replay import effects, locations, shapes
+from sparkgap.replay.effects import Call
+from sparkgap.replay.engine import Engine
+from sparkgap.replay.metrics import HostMetrics
+from sparkgap.replay.policy import Policy
+from sparkgap.replay.recorder import Recorder, Recording
+from sparkgap.replay.report import Fallback, Unreplayable
+from sparkgap.replay.structure import tensors_in
+from sparkgap.replay.watch import Watch
+
+Mode = bool | Literal["require"]
+
+
+def check_mode(replay: Any) -> Mode:
+    if not isinstance(replay, bool) and replay != "require":
+        raise ValueError(f"replay={replay!r} is not valid. Pass True, False or 'require'.")
+    return replay
+
+
+class Session:
+    """What all the steps of one run share."""
+
+    def __init__(self, runtime: Runtime, watch: Watch, mode: Mode) -> None:
+        self.runtime = runtime
+        self.watch = watch
+        self.mode = mode
+        self.metrics = HostMetrics(runtime)
+        self.interrupt = HeldInterrupt()
+
+    def release(self) -> None:
+        self.interrupt.release(deliver=False)
+        self.metrics.release()
+
+
+class StepRunner:
+    """Runs the method `name` of `owner`. A subclass says what launching a recording means."""
+
+    def __init__(
+        self,
+        session: Session,
+        owner: Any,
+        name: str,
+        policy: Policy,
+        context: Callable[[], AbstractContextManager[Any]] = nullcontext,
+    ) -> None:
+        self._session = session
+        self._runtime, self._watch, self._report = session.runtime, session.watch, session.watch.report
+        self._context = context
+        self._function = getattr(owner, name)
+        self._name = getattr(self._function, "__name__", name)
+        self._parameters = list(inspect.signature(self._function).parameters)
+        self._recorder = Recorder(owner, name, self._parameters, policy, session.runtime, session.watch)
+        self._engine = Engine(session.runtime, context, session.watch)
+        self._shapes = shapes.Shapes()
+        self._has_named_shape = False
+        self._expected_compiles = 0
+
+    def release(self) -> None:
+        """Free device memory now, rather than when the garbage collector finds this object."""
+        self._recorder.release()
+        self._engine.release()
+
+    def run(self, args: Sequence[Any], kwargs: dict[str, Any], plain_step: Callable[[], Any]) -> Any:
+        batch = tensors_in((args, kwargs))
+        key = shapes.signature(batch)
+        self._watch.settle("work that hooks left for the device")
+        self._notice_shapes(key, args, kwargs)
+        if not self._session.mode:
+            return self._traced(plain_step)
+        try:
+            self._check_configuration()
+            self._session.interrupt.hold()
+            with self._context():
+                recording = self._recorder.record(args, kwargs, batch, key)
+        except Unreplayable as error:
+            self._session.interrupt.release()
+            cause, step = error.fresh(), plain_step
+        else:
+            try:
+                return self._launch(recording)
+            except Unreplayable as error:
+                cause, step = error.fresh(), partial(self._trace_recording, recording)
+                if self._session.mode == "require":
+                    self._engine.abandon(recording)
+            except BaseException:
+                self._engine.abandon(recording)
+                raise
+        return self._fall_back(cause, step)
+
+    def _check_configuration(self) -> None:
+        """Raise Unreplayable for a cause that lies outside the step."""
+
+    def _launch(self, recording: Recording) -> Any:
+        """Start the recording's program, and return the step's result. Raises Unreplayable before anything has run."""
+        raise NotImplementedError
+
+    def _trace(self, step: Callable[[], Any]) -> Any:
+        """Call `step` on lazy tensors, and count it."""
+        raise NotImplementedError
+
+    def _runs_on_host(self, call: Call) -> bool:
+        return self._session.metrics.takes(call)
+
+    def _make(self, call: Call, on_host: bool) -> Any:
+        return self._session.metrics.make(call) if on_host else call.make()
+
+    def _perform(self, recording: Recording) -> Any:
+        """Make the calls that the step put off, and return its result."""
+        calls, recording.calls = recording.calls, []
+        effects.perform(calls, self._runtime, self._runs_on_host, self._make)
+        if any(call.result is not None for call in calls):
+            recording.result = effects.resolve(recording.result, self._runtime)
+        return recording.result
+
+    def _trace_recording(self, recording: Recording) -> Any:
+        self._engine.trace(recording)
+        return self._perform(recording)
+
+    def _fall_back(self, cause: Unreplayable, step: Callable[[], Any]) -> Any:
+        fallback = self._located(cause)
+        if self._session.mode == "require":
+            remedy = f"{cause.remedy} Or pass" if cause.remedy else "Pass"
+            raise RuntimeError(
+                f"replay='require', but {self._name} cannot be replayed: {fallback.location} {cause.reason}. "
+                f"{remedy} replay=True to trace such steps."
+            )
+        started, compiling = time.perf_counter(), self._report.compile_seconds
+        output = self._traced(step)
+        self._watch.slow_seconds += time.perf_counter() - started - (self._report.compile_seconds - compiling)
+        # Reported last, so that a step with an error of its own is not also called slow.
+        if fallback not in self._report.fallbacks:
+            self._report.fallbacks.append(fallback)
+            if not cause.is_explained:
+                message = (
+                    f"{fallback.location} {cause.reason}, so {self._name} is traced, not replayed, which is slower."
+                )
+                warnings.warn(f"{message} {cause.remedy}".rstrip(), stacklevel=1)
+        return output
+
+    def _traced(self, step: Callable[[], Any]) -> Any:
+        self._runtime.cut()
+        self._watch.settle("work that hooks left for the device")
+        return self._trace(step)
+
+    def _cut_traced(self) -> None:
+        """End a traced graph. There is no telling whether it will compile, but the first ones of a shape do."""
+        expects_compile, self._expected_compiles = self._expected_compiles > 0, max(0, self._expected_compiles - 1)
+        with self._watch.show_compiling() if expects_compile else nullcontext():
+            self._runtime.cut()
+        self._watch.settle(self._watch.cause if expects_compile else f"{self._name} traced a graph that is new")
+
+    def _notice_shapes(self, key: shapes.Signature, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        if key in self._shapes:
+            return
+        names = [*self._parameters[: len(args)], *(f"args[{i}]" for i in range(len(self._parameters), len(args)))]
+        described = self._shapes.add(key, {**dict(zip(names, args, strict=True)), **kwargs})
+        is_first = len(self._shapes) == 1
+        self._watch.cause = f"the first {self._name}" if is_first else f"a new shape in {self._name}: {described}"
+        self._expected_compiles = 2 if is_first else 1
+        if not self._has_named_shape and (culprit := self._shapes.culprit()):
+            self._has_named_shape = True
+            self._report.notes.append(self._located(culprit))
+            warnings.warn(str(self._report.notes[-1]), stacklevel=1)
+
+    def _located(self, cause: Unreplayable) -> Fallback:
+        return Fallback(cause.reason, cause.location or locations.definition(self._function), cause.remedy)
