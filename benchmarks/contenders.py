@@ -1,34 +1,115 @@
-"""The ways of training that are compared. Importing this module keeps torch_xla off the metadata host."""
+"""The ways of training that are compared. Importing this module keeps torch_xla off the metadata host.
+
+Each contender trains a workload for one epoch, and calls `tick` with the loss after every step.
+"""
 
 import logging
 import os
 import warnings
+from collections.abc import Callable
+from functools import partial
 from typing import Any
+from unittest import mock
 
 os.environ.update(TPU_SKIP_MDS_QUERY="1", TPU_ACCELERATOR_TYPE="none", PJRT_DEVICE="CPU")
 
 import lightning as L
+import torch
+import torch._dynamo  # Every optimizer imports it. Up here, that is on no contender's clock.
+import torch_xla
+from workloads import Workload
 
 import sparkgap
 
+Tick = Callable[[torch.Tensor], None]
 
-def trainer(contender: str, callback: L.Callback) -> L.Trainer:
-    """A Trainer for one epoch, without logger, bar or checkpoints."""
+
+def with_sparkgap(workload: Workload, tick: Tick) -> None:
+    replay = "require" if workload.automatic_optimization else True
+    _fit(workload, tick, strategy=sparkgap.SingleDeviceXLAStrategy(replay=replay))
+
+
+def stock(workload: Workload, tick: Tick) -> None:
+    from lightning.fabric.accelerators import XLAAccelerator
+
+    # Stock Lightning insists on a TPU. This changes the whole process, so each contender has its own.
+    XLAAccelerator.auto_device_count = staticmethod(lambda: 1)
+    XLAAccelerator.is_available = staticmethod(lambda: True)
+    _fit(workload, tick, accelerator="tpu", devices=1)
+
+
+def stock_with_openxla(workload: Workload, tick: Tick) -> None:
+    workload.model.compile(backend="openxla")
+    stock(workload, tick)
+
+
+def hand_written(workload: Workload, tick: Tick) -> None:
+    device = torch_xla.device()
+    (optimizer,), (schedule,) = workload.to(device).configure_optimizers()
+    for batch in workload.train_dataloader():
+        optimizer.zero_grad()
+        loss = workload.loss([tensor.to(device) for tensor in batch])
+        loss.backward()
+        optimizer.step()
+        schedule["scheduler"].step()
+        torch_xla.sync()
+        tick(loss)
+
+
+def cpu_eager(workload: Workload, tick: Tick) -> None:
+    _fit(workload, tick, accelerator="cpu")
+
+
+def cpu_inductor(workload: Workload, tick: Tick) -> None:
+    workload.model.compile(dynamic=False)
+    cpu_eager(workload, tick)
+
+
+def program_alone(workload: Workload, tick: Tick) -> None:
+    """The limit: sparkgap's own program, fed its own results, with nothing else on the host."""
+    from sparkgap.backends.xla import private, program
+
+    call, run = program.XLAProgram.__call__, private.run_cached
+
+    def repeat(compiled: Any, key: bytes, arguments: list[torch.Tensor]) -> list[torch.Tensor]:
+        changed = [
+            (compiled._unshuffle[index], compiled._arguments.index(position))
+            for index, position in enumerate(compiled._mutated)
+        ]
+        for _ in range(steps):
+            results = run(key, arguments)
+            for result, argument in changed:
+                arguments[argument] = results[result]
+            tick(private.download(results[:1])[0])
+        return results
+
+    def call_repeatedly(compiled: Any, inputs: Any) -> Any:
+        with mock.patch.object(private, "run_cached", partial(repeat, compiled)):
+            return call(compiled, inputs)
+
+    steps, workload.batches = len(workload.batches), workload.batches[:1]
+    with mock.patch.object(program.XLAProgram, "__call__", call_repeatedly):
+        with_sparkgap(workload, lambda _: None)
+
+
+CONTENDERS = {
+    "sparkgap": with_sparkgap,
+    "stock": stock,
+    "openxla": stock_with_openxla,
+    "hand-written": hand_written,
+    "cpu": cpu_eager,
+    "inductor": cpu_inductor,
+    "program": program_alone,
+}
+XLA_PEERS = ("stock", "openxla", "hand-written")
+
+
+def _fit(workload: Workload, tick: Tick, **options: Any) -> None:
+    """One epoch, without logger, bar or checkpoints."""
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    warnings.filterwarnings("ignore", module="lightning")
-    options: dict[str, Any]
-    if contender == "sparkgap":
-        options = {"strategy": sparkgap.SingleDeviceXLAStrategy(replay="require")}
-    elif contender == "stock":
-        from lightning.fabric.accelerators import XLAAccelerator
-
-        # Stock Lightning insists on a TPU. This changes the whole process, so each contender has its own.
-        XLAAccelerator.auto_device_count = staticmethod(lambda: 1)
-        XLAAccelerator.is_available = staticmethod(lambda: True)
-        options = {"accelerator": "tpu", "devices": 1}
-    else:
-        options = {"accelerator": "cpu"}
-    return L.Trainer(
+    warnings.simplefilter("ignore")
+    callback = L.pytorch.callbacks.LambdaCallback(on_train_batch_end=lambda _, __, outputs, *___: tick(outputs["loss"]))
+    L.Trainer(
         **options,
         callbacks=[callback],
         max_epochs=1,
@@ -36,4 +117,4 @@ def trainer(contender: str, callback: L.Callback) -> L.Trainer:
         enable_progress_bar=False,
         enable_checkpointing=False,
         enable_model_summary=False,
-    )
+    ).fit(workload)

@@ -86,6 +86,20 @@ def test_many_logged_values_cost_one_download(replay):
     assert counted(Talkative, replay)[1].per_step("downloads") == [1] * 11
 
 
+def test_reading_the_loss_costs_no_download_of_its_own_and_sees_changes():
+    class Reading(Net):
+        def on_train_batch_end(self, outputs, *_):
+            self.seen.append(outputs["loss"].item())
+
+    class Changing(Net):
+        def on_train_batch_end(self, outputs, *_):
+            loss = outputs["loss"]
+            self.seen += [loss.item(), loss.mul_(2).item(), loss.copy_(torch.tensor(5.0)).item()]
+
+    assert counted(Reading, log_every_n_steps=50)[1].per_step("downloads")[1:] == [1] * 10
+    matches_cpu(Changing, log_every_n_steps=50)
+
+
 def test_a_short_last_batch_has_one_more_program():
     class Uneven(Net):
         def build(self):

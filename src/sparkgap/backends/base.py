@@ -69,6 +69,9 @@ class Runtime(Protocol):
     def download(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Copy device tensors to the host in one call."""
 
+    def expect_reads(self, tensors: Sequence[Tensor]) -> None:
+        """Have the first read of any of these small tensors fetch them all. This replaces the previous call's."""
+
     def placeholder(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Make a tensor without data, which must not be read before `fill`."""
 

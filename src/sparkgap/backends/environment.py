@@ -1,5 +1,6 @@
 """Temporary changes to the state of the process."""
 
+import ctypes
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -37,3 +38,8 @@ def shared(change: Callable[[], AbstractContextManager[None]]) -> Callable[[], A
                 undo.close()
 
     return hold
+
+
+def trim_heap() -> None:
+    """Return freed memory to the system, where the C library can."""
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)

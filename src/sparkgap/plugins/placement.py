@@ -18,6 +18,7 @@ from sparkgap import torch_private
 from sparkgap.backends.base import Runtime
 
 _Transfer = Callable[[Sequence[Tensor]], list[Tensor]]
+_CHUNK_BYTES = 2**25
 
 
 def to_device(module: Module, runtime: Runtime) -> None:
@@ -39,7 +40,8 @@ def to_host(module: Module, optimizers: Iterable[Optimizer], runtime: Runtime) -
     _move(module, runtime.device.type, partial(_download_once, download=runtime.download))
     module.cpu()
     for optimizer in optimizers:
-        optimizer.state.update(host_copy(dict(optimizer.state), runtime.download))
+        for chunk in _chunks(list(optimizer.state)):
+            optimizer.state.update(host_copy({key: optimizer.state[key] for key in chunk}, runtime.download))
 
 
 def host_copy(data: Any, download: _Transfer) -> Any:
@@ -74,15 +76,39 @@ def _move(module: Module, source: str, transfer: Callable[[Sequence[Tensor]], di
     """`Module.to` would make new parameters, which unties weights and orphans hooks and optimizers."""
     parameters = [p for p in module.parameters() if not is_lazy(p) and p.device.type == source]
     buffers = [b for b in module.buffers() if not is_lazy(b) and b.device.type == source]
-    grads = [parameter.grad for parameter in parameters]
-    moved = transfer([*parameters, *buffers, *(grad for grad in grads if grad is not None)])
-    for owner in module.modules():
-        for name, buffer in list(owner.named_buffers(recurse=False, remove_duplicate=False)):
-            if id(buffer) in moved:
-                setattr(owner, name, moved[id(buffer)])
-    for parameter, grad in zip(parameters, grads, strict=True):
-        torch_private.swap_contents(parameter, moved[id(parameter)].requires_grad_(parameter.requires_grad))
-        parameter.grad = None if grad is None else moved[id(grad)]
+    names = [
+        (owner, name)
+        for owner in module.modules()
+        for name, _ in owner.named_buffers(recurse=False, remove_duplicate=False)
+    ]
+    for chunk in _chunks([*parameters, *buffers]):
+        grads = {id(tensor): tensor.grad for tensor in chunk if isinstance(tensor, Parameter)}
+        moved = transfer([*chunk, *(grad for grad in grads.values() if grad is not None)])
+        for owner, name in names:
+            if id(getattr(owner, name)) in moved:
+                setattr(owner, name, moved[id(getattr(owner, name))])
+        for tensor in chunk:
+            if id(tensor) in grads:
+                grad = grads[id(tensor)]
+                torch_private.swap_contents(tensor, moved[id(tensor)].requires_grad_(tensor.requires_grad))
+                tensor.grad = None if grad is None else moved[id(grad)]
+        moved = grads = grad = None  # type: ignore[assignment]  # These hold the old data.
+
+
+def _chunks(tensors: Sequence[Any]) -> list[list[Any]]:
+    """Split a move so that the model is never in both places whole. Tensors of one memory stay together."""
+    groups: dict[int, list[Any]] = {}
+    for tensor in tensors:
+        groups.setdefault(torch_private.storage_id(tensor) if isinstance(tensor, Tensor) else 0, []).append(tensor)
+    chunks: list[list[Any]] = []
+    size = _CHUNK_BYTES
+    for group in groups.values():
+        if size >= _CHUNK_BYTES:
+            chunks.append([])
+            size = 0
+        chunks[-1] += group
+        size += getattr(group[0], "nbytes", 0)
+    return chunks
 
 
 def _upload_once(tensors: Sequence[Tensor], upload: _Transfer) -> dict[int, Tensor]:

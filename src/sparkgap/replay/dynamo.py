@@ -330,6 +330,8 @@ def _compiling() -> Iterator[None]:
             torch._dynamo.config.patch(_CONFIG),
             warnings.catch_warnings(),
             mock.patch.object(WrapperUserFunctionVariable, "call_function", call_wrapper),
+            # It would tokenize each source file, for the sake of a log line.
+            mock.patch("torch._dynamo.symbolic_convert.get_funcname", lambda *_: None),
             # It would write capturable=True into the groups of an optimizer that the step changes.
             mock.patch.object(OptimizerVariable, "_set_capturable", lambda *_: None),
         ):

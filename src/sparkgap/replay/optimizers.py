@@ -2,6 +2,8 @@
 
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
+from itertools import repeat
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,8 @@ from sparkgap.replay.packs import Pack
 from sparkgap.replay.report import Unreplayable
 from sparkgap.replay.rules import ROW, RULES, AdamRule, Layout, Part, Rule
 
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_DTYPES = {torch.float32, torch.bfloat16, torch.float16}
+_dtype, _is_cpu = attrgetter("dtype"), attrgetter("is_cpu")
 _STEP = "step"
 
 
@@ -182,10 +185,11 @@ def _gather_pack(update: Update, rule: Rule, packed: _Packed) -> float | None:
     """Add a pack to `update` and return the number of its coming step, or None if the pack no longer applies."""
     is_new = packed.members[0] in update.new_state
     source = update.new_state if is_new else update.optimizer.state
-    states = [source.get(member) or {} for member in packed.members] if packed.state else []
-    if tuple(packed.state) != _names(rule) or len({member.dtype for member in packed.members}) > 1:
+    by_id = dict(zip(map(id, source), source.values(), strict=True))  # A tensor's own hash is a Python call.
+    states = list(map(by_id.get, map(id, packed.members), repeat({}))) if packed.state else []
+    if tuple(packed.state) != _names(rule) or len(set(map(_dtype, packed.members))) > 1:
         return None
-    if not all(pack.holds([state.get(name) for state in states]) for name, pack in packed.state.items()):
+    if not all(pack.holds(list(map(dict.get, states, repeat(name)))) for name, pack in packed.state.items()):
         return None
     step: float = 1 if is_new else 2  # SGD only needs to know whether it is the first.
     if _STEP in packed.state:
@@ -200,9 +204,9 @@ def _gather_pack(update: Update, rule: Rule, packed: _Packed) -> float | None:
 
 
 def _check_parameters(parameters: Sequence[Tensor]) -> None:
-    for parameter in parameters:
-        if parameter.dtype not in _DTYPES or parameter.is_cpu:
-            raise Unreplayable(f"optimizes a {parameter.dtype} parameter on {parameter.device}")
+    if not set(map(_dtype, parameters)) <= _DTYPES or any(map(_is_cpu, parameters)):
+        odd = next(parameter for parameter in parameters if parameter.dtype not in _DTYPES or parameter.is_cpu)
+        raise Unreplayable(f"optimizes a {odd.dtype} parameter on {odd.device}")
     if len(set(map(torch_private.storage_id, parameters))) < len(parameters):
         raise Unreplayable("optimizes parameters that share memory")
 

@@ -5,6 +5,7 @@ optimizer state and the gradients of small parameters travel as one flat tensor 
 of it, which take no work until they are read.
 """
 
+import operator
 import sys
 from collections.abc import Sequence
 
@@ -14,7 +15,7 @@ from torch import Tensor
 from sparkgap import torch_private
 from sparkgap.backends.base import Runtime
 
-MAX_ELEMENTS = 2**14
+MAX_ELEMENTS = 2**12
 """Above this size, copying a tensor in and out of a pack costs more than passing it."""
 
 
@@ -34,7 +35,7 @@ class Pack:
 
     def holds(self, tensors: Sequence[object]) -> bool:
         """Whether these are still the views, none replaced or given other data."""
-        return list(map(id, tensors)) == list(map(id, self.views)) and self._is_intact()
+        return len(tensors) == len(self.views) and all(map(operator.is_, tensors, self.views)) and self._is_intact()
 
     def is_reusable(self) -> bool:
         """Whether nobody else could notice a change of the data."""

@@ -8,13 +8,14 @@ from torch import Tensor
 from torch.optim import SGD, Adam, AdamW
 
 ROW = 8
-"""The length of what `numbers` returns."""
+"""The length of what `numbers` returns. The second is the weight decay, as a factor if it is decoupled."""
 
 
 class SGDRule(NamedTuple):
     maximize: bool
     nesterov: bool
     state_names: tuple[str, ...]
+    decoupled: bool = False
 
     @classmethod
     def of(cls, group: dict[str, Any]) -> "SGDRule":
@@ -25,13 +26,12 @@ class SGDRule(NamedTuple):
         weight = 1 - group["dampening"] if step > 1 else 1
         return [float(group["lr"]), float(group["weight_decay"]), float(group["momentum"]), float(weight), 0, 0, 0, 0]
 
-    def apply(self, weight: Tensor, grad: Tensor, state: Sequence[Tensor], numbers: Sequence[Tensor]) -> Tensor:
-        lr, decay, momentum, grad_weight = numbers[:4]
-        grad = grad + decay * weight
+    def change(self, grad: Tensor, state: Sequence[Tensor], numbers: Sequence[Tensor]) -> Tensor:
+        lr, _, momentum, grad_weight = numbers[:4]
         if state:
             velocity = _store(state[0], state[0].float() * momentum + grad_weight * grad)
             grad = grad + momentum * velocity if self.nesterov else velocity
-        return weight - lr * grad
+        return lr * grad
 
 
 class AdamRule(NamedTuple):
@@ -52,18 +52,14 @@ class AdamRule(NamedTuple):
         step_size, correction = lr / (1 - beta1**step), (1 - beta2**step) ** 0.5
         return [step_size, decay, 1 - beta1, beta2, 1 - beta2, correction, float(group["eps"]), 0]
 
-    def apply(self, weight: Tensor, grad: Tensor, state: Sequence[Tensor], numbers: Sequence[Tensor]) -> Tensor:
-        step_size, decay, weight1, beta2, weight2, correction, eps = numbers[:7]
-        if self.decoupled:
-            weight = weight * decay
-        else:
-            grad = grad + decay * weight
+    def change(self, grad: Tensor, state: Sequence[Tensor], numbers: Sequence[Tensor]) -> Tensor:
+        step_size, _, weight1, beta2, weight2, correction, eps = numbers[:7]
         mean = state[0].float()
         mean = _store(state[0], mean + weight1 * (grad - mean))
         square = _store(state[1], state[1].float() * beta2 + weight2 * grad * grad)
         if len(state) == 3:
             square = _store(state[2], torch.maximum(state[2].float(), square))
-        return weight - step_size * (mean / (square.sqrt() / correction + eps))
+        return step_size * (mean / (square.sqrt() / correction + eps))
 
 
 def _store(target: Tensor, value: Tensor) -> Tensor:
@@ -103,11 +99,15 @@ def apply_update(
         grad = _join(grads[start : start + size])
         part_grads.append(grad)
         state = [next(states) for _ in rule.state_names]
+        own = numbers[row * ROW : (row + 1) * ROW]
         descent = -grad.float() if rule.maximize else grad.float()
-        weight = rule.apply(_join(members).float(), descent, state, numbers[row * ROW : (row + 1) * ROW])
-        pieces = weight.split([member.numel() for member in members]) if size > 1 else (weight,)
+        if not rule.decoupled:
+            descent = descent + own[1] * _join(members).float()
+        change = rule.change(descent, state, own)
+        pieces = change.split([member.numel() for member in members]) if size > 1 else (change,)
         for member, piece in zip(members, pieces, strict=True):
-            member.copy_(piece.view(member.shape))
+            weight = member.float() * own[1] if rule.decoupled else member.float()
+            member.copy_(weight - piece.view(member.shape))
         start += size
     return part_grads
 

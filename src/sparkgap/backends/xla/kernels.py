@@ -1,7 +1,7 @@
 """Kernels that replace torch_xla's where those differ from the CPU's. They are in force only during a run."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,9 +9,7 @@ import torch
 from torch import Tensor
 
 from sparkgap import torch_private
-
-host_read_listeners: list[Callable[[], None]] = []
-"""Each is called just before a device value is read on the host."""
+from sparkgap.backends.xla import lowerings, private, reads
 
 
 @contextmanager
@@ -22,7 +20,10 @@ def corrected_kernels() -> Iterator[None]:
             library.impl("batch_norm", _batch_norm, "AutogradXLA")
             _fill_masks_in_place(library)
             _separate_copies(library)
-            _report_scalar_reads(library)
+            reads.intercept_scalar_reads(library)
+            lowerings.plain_attention(library)
+            if private.runtime.device_type() == "CPU":
+                lowerings.column_sums_as_products(library)
         yield
 
 
@@ -42,9 +43,9 @@ def _batch_norm(
     channels_last = x.movedim(1, -1)
     rows = channels_last.reshape(-1, x.shape[1]).to(torch.promote_types(x.dtype, torch.float32))
     if training:
-        mean = rows.mean(0)
+        mean = rows.sum(0) / len(rows)
         centred = rows - mean
-        variance = (centred * centred).mean(0)
+        variance = (centred * centred).sum(0) / len(rows)
         if running_mean is not None and running_var is not None:
             with torch.no_grad():
                 running_mean.copy_(running_mean + momentum * (mean - running_mean))
@@ -86,6 +87,7 @@ def _separate_copies(library: torch.library.Library) -> None:
     stock_to_copy = torch.library.get_kernel("aten::_to_copy", "XLA")
 
     def copy(keys: Any, target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
+        reads.expect()  # This is the one operation that changes a tensor and keeps its id.
         if source.device.type == target.device.type == "xla":
             source = torch.view_copy(source, source.shape)
         return stock_copy.call_boxed(keys, target, source, non_blocking)
@@ -95,23 +97,8 @@ def _separate_copies(library: torch.library.Library) -> None:
         if stays and options.get("dtype") in (None, source.dtype):
             source = torch.view_copy(source, source.shape)
         elif source.device.type == "xla" and not stays:
-            _announce_read()
+            reads.announce()
         return stock_to_copy.call_boxed(keys, source, **options)
 
     library.impl("copy", copy, "XLA", with_keyset=True)
     library.impl("_to_copy", to_copy, "XLA", with_keyset=True)
-
-
-def _report_scalar_reads(library: torch.library.Library) -> None:
-    stock = torch.library.get_kernel("aten::_local_scalar_dense", "XLA")
-
-    def read(keys: Any, tensor: Tensor) -> Any:
-        _announce_read()
-        return stock.call_boxed(keys, tensor)
-
-    library.impl("_local_scalar_dense", read, "XLA", with_keyset=True)
-
-
-def _announce_read() -> None:
-    for listener in host_read_listeners:
-        listener()

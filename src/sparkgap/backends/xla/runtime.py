@@ -12,10 +12,11 @@ from torch_xla.core.xla_builder import create_placeholder_tensor
 
 from sparkgap import torch_private
 from sparkgap.backends.base import HostRoundTrip, Rehearsal, TensorFunction
-from sparkgap.backends.environment import shared
-from sparkgap.backends.xla import analysis, cache, kernels, private, program, seeds
+from sparkgap.backends.environment import shared, trim_heap
+from sparkgap.backends.xla import analysis, cache, kernels, private, program, reads, seeds
 
 _T = TypeVar("_T")
+_LARGE_BYTES = 2**24
 
 # By default a TPU multiplies float32 matrices in bfloat16. torch's own setting decides instead.
 _MATMUL_PRECISION = {"highest": "highest", "high": "high", "medium": "default"}
@@ -43,6 +44,7 @@ class XLARuntime:
         self.last_program: program.XLAProgram | None = None
         self._counter = private.compile_count()
         self._clean_at = -1
+        self._is_host = private.runtime.device_type() == "CPU"
         self._fillers: dict[tuple[torch.Size, torch.dtype], Tensor] = {}
         self._on_compile: Callable[[int], None] | None = None
 
@@ -59,8 +61,9 @@ class XLARuntime:
             stack.enter_context(_following_manual_seed())
             stack.enter_context(_offering_device_module())
             if on_host_read:
-                kernels.host_read_listeners.append(on_host_read)
-                stack.callback(kernels.host_read_listeners.remove, on_host_read)
+                reads.listeners.append(on_host_read)
+                stack.callback(reads.listeners.remove, on_host_read)
+            stack.callback(reads.expect)
             stack.callback(setattr, self, "last_program", None)
             if debug:
                 self._on_compile = stack.enter_context(analysis.analysing())
@@ -131,7 +134,13 @@ class XLARuntime:
         return self.without_recording(private.upload, _detached(tensors), self.device)
 
     def download(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        return private.download(_detached(tensors))
+        if self._is_host and sum(tensor.nbytes for tensor in tensors) > _LARGE_BYTES:
+            # What the CPU backend has freed stays in its own threads' heaps, so a model that moves would count twice.
+            trim_heap()
+        return reads.download(_detached(tensors))
+
+    def expect_reads(self, tensors: Sequence[Tensor]) -> None:
+        reads.expect(_detached(tensors))
 
     def placeholder(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return self.without_recording(create_placeholder_tensor, tuple(shape), dtype)

@@ -24,6 +24,7 @@ from sparkgap.replay.optimizers import Update, check_known
 from sparkgap.replay.recorder import Recording
 from sparkgap.replay.report import Fallback, Unreplayable
 from sparkgap.replay.runner import Session
+from sparkgap.replay.structure import tensors_in
 from sparkgap.replay.updater import Updater, unfused
 
 from .. import lightning_private
@@ -162,6 +163,8 @@ class TrainingSteps(ModuleSteps):
         self._updated = update is not None
         if recording.calls and all(map(self._logs_plain_values, recording.calls)):
             # Waiting for the values now would leave the host idle while the device works.
+            logged = tensors_in([call.args for call in recording.calls])
+            self._runtime.expect_reads([t for t in (*logged, outcome.loss) if t is not None and not t.is_cpu])
             self._late_log.postpone(lambda: self._perform(recording))
         else:
             self._perform(recording)
