@@ -17,8 +17,8 @@ lint: .venv/installed
 	$(BIN)/mypy
 
 bench: .venv/installed
-	$(NO_METADATA) $(BIN)/python benchmarks/speed.py $(ARGS)
 	$(NO_METADATA) $(BIN)/python benchmarks/memory.py
+	$(NO_METADATA) $(BIN)/python benchmarks/speed.py $(ARGS)
 
 .venv/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -5,6 +5,7 @@ Each contender trains a workload for one epoch, and calls `tick` with the loss a
 
 import logging
 import os
+import tempfile
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -22,6 +23,7 @@ from workloads import Workload
 import sparkgap
 
 Tick = Callable[[torch.Tensor], None]
+_INDUCTOR_CACHE = tempfile.TemporaryDirectory()
 
 
 def with_sparkgap(workload: Workload, tick: Tick) -> None:
@@ -62,6 +64,8 @@ def cpu_eager(workload: Workload, tick: Tick) -> None:
 
 def cpu_inductor(workload: Workload, tick: Tick) -> None:
     workload.model.compile(dynamic=False)
+    # An earlier benchmark's kernels would shorten the time to the first step.
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = _INDUCTOR_CACHE.name
     cpu_eager(workload, tick)
 
 

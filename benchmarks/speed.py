@@ -1,78 +1,114 @@
-"""Time per training step: sparkgap against stock Lightning on XLA's CPU backend, each in a process of its own.
-
-A run is 80 steps, and its figure is their median, less 8 of warm-up. The loss is read after every step, so queued work
-counts. The contenders take turns for several runs, so that a slow minute of the machine falls on all of them, and
-the table has the median run. Exits with 1 if the final losses disagree or a target is missed.
-"""
+"""sparkgap against its peers on XLA's CPU backend. Exits with 1 if final losses disagree or a target is missed."""
 
 import argparse
 import math
-import multiprocessing
 import statistics
 import sys
-import time
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
-from itertools import pairwise
-from typing import Any
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
 
-import contenders
-import lightning as L
-from workloads import NAMES, Workload
+import timing
+from contenders import CONTENDERS, XLA_PEERS
+from workloads import NAMES
 
-STEPS, WARM_UP = 80, 8
-TARGETS = {"mlp": 4.0, "deep": 12.0, "gpt": 2.2, "cnn": 2.7}
+Results = dict[str, dict[str, timing.Figures]]
+
+PAIR = ("sparkgap", "stock")
+PLAN = {
+    **{name: (tuple(CONTENDERS), 80) for name in NAMES},
+    "distilgpt2": (PAIR, 20),
+    "manual-mlp": (PAIR, 80),
+    "manual-deep": (PAIR, 40),
+}
+"""The contenders and the number of steps for each workload."""
+
+OVER_STOCK = {"mlp": 4.0, "deep": 12.0, "gpt": 2.2, "cnn": 2.7}
+OVER_PROGRAM = {"deep": 2.0, "gpt": 1.15, "cnn": 1.15}
 LOSS_TOLERANCE = 1e-3
 
 
-class Clock(L.Callback):
-    def __init__(self) -> None:
-        self.times: list[float] = []
-        self.loss = math.nan
+class Target(NamedTuple):
+    name: str
+    value: float
+    least: float = 0.0
+    most: float = math.inf
 
-    def on_train_batch_end(self, trainer: L.Trainer, module: L.LightningModule, outputs: Any, *_: Any) -> None:
-        self.loss = outputs["loss"].item()
-        self.times.append(time.perf_counter())
+    @property
+    def is_met(self) -> bool:
+        return self.least <= self.value <= self.most
 
-
-def measure(contender: str, workload: str) -> dict[str, float]:
-    clock = Clock()
-    contenders.trainer(contender, clock).fit(Workload(workload, STEPS))
-    steps = [end - start for start, end in pairwise(clock.times[WARM_UP - 1 :])]
-    return {"ms": 1000 * statistics.median(steps), "loss": clock.loss}
+    def __str__(self) -> str:
+        bound = f"at least {self.least:g}" if self.least else f"at most {self.most:g}"
+        return f"{'ok' if self.is_met else 'MISSED':<8}{self.name:<58}{self.value:>8.3g}  {bound}"
 
 
-def take_turns(names: tuple[str, ...], workload: str, runs: int) -> list[dict[str, float]]:
-    """Return the median run of each contender."""
-    with ExitStack() as stack:
-        processes = [stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))) for _ in names]
-        rounds = [
-            [process.submit(measure, name, workload).result() for name, process in zip(names, processes, strict=True)]
-            for _ in range(runs)
-        ]
-    return [sorted(results, key=lambda run: run["ms"])[runs // 2] for results in zip(*rounds, strict=True)]
+def targets(results: Results) -> Iterator[Target]:
+    gains = {}
+    for workload, figures in results.items():
+        ours, stock = figures["sparkgap"], figures["stock"]
+        gains[workload] = stock.step_ms / ours.step_ms
+        # The program alone repeats its first learning rate, so its loss is another.
+        error = max(abs(other.loss - ours.loss) for name, other in figures.items() if name != "program")
+        yield Target(f"{workload}: largest difference of final losses", error, most=LOSS_TOLERANCE)
+        yield Target(f"{workload}: speed, over stock's", gains[workload], least=OVER_STOCK.get(workload, 1.0))
+        if workload in NAMES:
+            best = min(figures[peer].step_ms for peer in XLA_PEERS if peer in figures)
+            yield Target(f"{workload}: speed, over the best XLA peer's", best / ours.step_ms, least=1.0)
+            yield Target(f"{workload}: time to step 10, over stock's", ours.tenth_step_s / stock.tenth_step_s, most=1.0)
+        if workload in OVER_PROGRAM and "program" in figures:
+            slack = ours.step_ms / figures["program"].step_ms
+            yield Target(f"{workload}: step time, over the program's alone", slack, most=OVER_PROGRAM[workload])
+        if workload == "distilgpt2":
+            yield Target(f"{workload}: peak memory, over stock's", ours.peak_mb / stock.peak_mb, most=0.7)
+    if gains.keys() >= set(NAMES):
+        mean = statistics.geometric_mean(gains[name] for name in NAMES)
+        yield Target("geometric mean of the speed over stock's", mean, least=6.5)
+
+
+def draw(results: Results, path: Path) -> None:
+    from matplotlib import pyplot, rc_context
+
+    shown = [name for name in NAMES if name in results]
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "sparkgap"}):
+        figure, (panels,) = pyplot.subplots(1, len(shown), figsize=(10, 3), sharey=True, squeeze=False)
+        for panel, workload in zip(panels, shown, strict=True):
+            times = {name: figures.step_ms for name, figures in reversed(results[workload].items())}
+            colours = ["#d9480f" if name == "sparkgap" else "#adb5bd" for name in times]
+            panel.bar_label(panel.barh(list(times), list(times.values()), color=colours), fmt="%.1f", padding=2)
+            panel.set(title=workload, xticks=[], xlim=(0, 1.3 * max(times.values())))
+            panel.spines[["top", "right", "bottom"]].set_visible(False)
+        figure.suptitle("Milliseconds per step on XLA's CPU backend (shorter is faster)")
+        figure.tight_layout()
+        figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=NAMES, help=f"any of {', '.join(NAMES)}")
+    parser.add_argument("workloads", nargs="*", default=list(PLAN), help=f"any of {', '.join(PLAN)}")
     parser.add_argument("--runs", type=int, default=5, help="runs of each contender")
+    parser.add_argument("--peers", nargs="*", choices=list(CONTENDERS), help="compare with stock and these alone")
+    parser.add_argument("--chart", type=Path, help="write a chart to this file")
     arguments = parser.parse_args()
-    print(f"{'workload':<10}{'stock ms':>10}{'sparkgap ms':>13}{'ratio':>8}{'target':>8}{'stock loss':>12}{'loss':>10}")
-    passed = True
+    if unknown := [name for name in arguments.workloads if name not in PLAN]:
+        parser.error(f"{unknown[0]!r} is no workload. Choose from {', '.join(PLAN)}.")
+
+    print("| Workload | Contender | ms per step | Speed over stock | First step, s | Tenth step, s | Peak MB |")
+    print("|---|---|--:|--:|--:|--:|--:|")
+    results: Results = {}
     for workload in arguments.workloads:
-        stock, ours = take_turns(("stock", "sparkgap"), workload, arguments.runs)
-        ratio = stock["ms"] / ours["ms"]
-        faults = [] if ratio >= TARGETS[workload] else ["TOO SLOW"]
-        if not math.isclose(stock["loss"], ours["loss"], rel_tol=LOSS_TOLERANCE, abs_tol=LOSS_TOLERANCE):
-            faults.append("LOSSES DIFFER")
-        passed &= not faults
-        print(
-            f"{workload:<10}{stock['ms']:>10.1f}{ours['ms']:>13.1f}{ratio:>7.1f}x{TARGETS[workload]:>7.1f}x"
-            f"{stock['loss']:>12.4f}{ours['loss']:>10.4f}  {', '.join(faults)}".rstrip(),
-            flush=True,
-        )
-    return 0 if passed else 1
+        names, steps = PLAN[workload]
+        chosen = [name for name in names if arguments.peers is None or name in (*PAIR, *arguments.peers)]
+        results[workload] = timing.take_turns(chosen, workload, steps, arguments.runs)
+        for name, (step, first, tenth, peak, _) in results[workload].items():
+            gain = results[workload]["stock"].step_ms / step
+            print(f"| {workload} | {name} | {step:.2f} | {gain:.1f}x | {first:.2f} | {tenth:.2f} | {peak:.0f} |")
+        sys.stdout.flush()
+    checked = list(targets(results))
+    print("", *checked, sep="\n")
+    if arguments.chart:
+        draw(results, arguments.chart)
+    return 0 if all(target.is_met for target in checked) else 1
 
 
 if __name__ == "__main__":

@@ -26,6 +26,7 @@ from torch._dynamo.variables import ConstantVariable, LambdaVariable, TensorVari
 from torch._dynamo.variables.base import AttributeMutationNew, VariableTracker
 from torch._dynamo.variables.dicts import ConstDictVariable
 from torch._dynamo.variables.functions import WrapperUserFunctionVariable
+from torch._dynamo.variables.lazy import LazyVariableTracker
 from torch._dynamo.variables.lists import BaseListVariable, ListVariable
 from torch._dynamo.variables.optimizer import OptimizerVariable
 from torch._guards import TracingContext
@@ -187,11 +188,7 @@ class _Interception:
             tx.push(self._inline(tx, stand_in, callee, "__call__", args, kwargs))
 
         def finish(*args: Any, **kwargs: Any) -> Any:
-            # Asking whether a container is constant would guard the strings and lists that only pass through the step.
-            with (
-                mock.patch.object(BaseListVariable, "is_python_constant", lambda _: False),
-                mock.patch.object(ConstDictVariable, "is_python_constant", lambda _: False),
-            ):
+            with _passing_strings_through():
                 return stock_finish(*args, **kwargs)
 
         with (
@@ -243,6 +240,23 @@ class _Interception:
             self._before_update = set(tx.output.graph.nodes)
         # The name comes first, because Dynamo looks at, and so guards, the first argument of any call.
         return UserFunctionVariable(stand_in).call_function(tx, [ConstantVariable.create(name), owner, *args], kwargs)
+
+
+@contextmanager
+def _passing_strings_through() -> Iterator[None]:
+    """Keep Dynamo from looking at, and so guarding, the strings that a step only returns or stores."""
+    stock_realize = LazyVariableTracker.realize_all
+
+    def realize(value: Any, cache: Any = None) -> Any:
+        is_unread = type(value) is LazyVariableTracker and not value.is_realized() and value.peek_type() is str
+        return value if is_unread else stock_realize(value, cache)
+
+    with (
+        mock.patch.object(LazyVariableTracker, "realize_all", realize),
+        mock.patch.object(BaseListVariable, "is_python_constant", lambda _: False),
+        mock.patch.object(ConstDictVariable, "is_python_constant", lambda _: False),
+    ):
+        yield
 
 
 def _value(variable: Any) -> Any:
