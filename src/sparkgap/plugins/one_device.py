@@ -177,10 +177,13 @@ class OneDevice(NamesItsImport):
 
     def _on_host(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         """A wrapper may write from another thread, by when the device's buffers have been donated."""
-        if self._runtime is None:
+        if self._session is None:
             return checkpoint
-        self._runtime.cut()
-        return placement.host_copy(checkpoint, self._runtime.download)
+        self._session.runtime.cut()
+        self._session.watch.settle_between_steps()
+        checkpoint = placement.host_copy(checkpoint, self._session.runtime.download)
+        self._session.watch.settle("work for a checkpoint")
+        return checkpoint
 
 
 def _parse_device(device: Any) -> int | None:

@@ -75,7 +75,7 @@ class StepRunner:
     def run(self, args: Sequence[Any], kwargs: dict[str, Any], plain_step: Callable[[], Any]) -> Any:
         batch = tensors_in((args, kwargs))
         key = shapes.signature(batch)
-        self._watch.settle("work that hooks left for the device")
+        self._watch.settle_between_steps()
         self._notice_shapes(key, args, kwargs)
         if not self._session.mode:
             return self._traced(plain_step)
@@ -151,7 +151,7 @@ class StepRunner:
 
     def _traced(self, step: Callable[[], Any]) -> Any:
         self._runtime.cut()
-        self._watch.settle("work that hooks left for the device")
+        self._watch.settle_between_steps()
         return self._trace(step)
 
     def _cut_traced(self) -> None:

@@ -35,7 +35,7 @@ class Watch:
 
     @contextmanager
     def compiling(self, cause: str | None = None) -> Iterator[None]:
-        self.settle("work that hooks left for the device")
+        self.settle_between_steps()
         started = time.perf_counter()
         try:
             with self.show_compiling():
@@ -50,6 +50,9 @@ class Watch:
         if times := self._runtime.new_compiles():
             self._add_events(times, cause)
             self._add_compile_time(sum(times))
+
+    def settle_between_steps(self) -> None:
+        self.settle("work that hooks left for the device" if self.cause else "work before the first step")
 
     def note_host_read(self) -> None:
         if location := locations.caller(self._framework):

@@ -104,8 +104,10 @@ class SingleDeviceXLAStrategy(OneDevice, SingleDeviceStrategy):
     @override
     def teardown(self) -> None:
         try:
-            if self._runtime and self.lightning_module is not None:
-                placement.to_host(self.lightning_module, self.optimizers, self._runtime)
+            if self._session and self.lightning_module is not None:
+                self._session.watch.settle_between_steps()
+                placement.to_host(self.lightning_module, self.optimizers, self._session.runtime)
+                self._session.watch.settle("work for the move to the host")
             super().teardown()
         finally:
             self._steps = self._resumed_state = None
