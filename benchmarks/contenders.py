@@ -41,7 +41,7 @@ def stock(workload: Workload, tick: Tick) -> None:
 
 
 def stock_with_openxla(workload: Workload, tick: Tick) -> None:
-    workload.model.compile(backend="openxla")
+    workload.model = torch.compile(workload.model, backend="openxla")
     stock(workload, tick)
 
 
@@ -63,7 +63,7 @@ def cpu_eager(workload: Workload, tick: Tick) -> None:
 
 
 def cpu_inductor(workload: Workload, tick: Tick) -> None:
-    workload.model.compile(dynamic=False)
+    workload.model = torch.compile(workload.model, dynamic=False)
     # An earlier benchmark's kernels would shorten the time to the first step.
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = _INDUCTOR_CACHE.name
     cpu_eager(workload, tick)

@@ -3,13 +3,29 @@ import logging
 import os
 import platform
 import sys
+from pathlib import Path
 
 import pytest
 
-# Set before anything imports torch_xla, and inherited by child processes: no test may ask the metadata host.
-os.environ.update(TPU_SKIP_MDS_QUERY="1", TPU_ACCELERATOR_TYPE="none", PJRT_DEVICE="CPU")
-
 XLA_IS_EXPECTED = sys.platform == "linux" and platform.machine() == "x86_64"
+STAND_INS = Path(__file__).parent / "stand_ins"
+
+
+def pytest_addoption(parser):
+    names = ("xla", "tpu", "hpu", "torch_tpu")
+    parser.addoption("--device", default="xla", choices=names, help="the accelerator for tests/conformance")
+    parser.addoption("--hardware", action="store_true", help="use the real device instead of its stand-in")
+
+
+def pytest_configure(config):
+    """This comes before anything imports torch, and child processes inherit it."""
+    if config.getoption("hardware"):
+        return
+    # No test may ask the metadata host.
+    os.environ.update(TPU_SKIP_MDS_QUERY="1", TPU_ACCELERATOR_TYPE="none", PJRT_DEVICE="CPU")
+    if (vendor := STAND_INS / f"for_{config.getoption('device')}").is_dir():
+        sys.path[:0] = folders = [str(vendor), str(STAND_INS)]
+        os.environ["PYTHONPATH"] = os.pathsep.join(folders)
 
 
 def pytest_runtest_setup(item):

@@ -195,7 +195,8 @@ class Counts(L.Callback):
 
 def child_environment(**changes):
     """This process's environment, with the test helpers importable. None removes a variable."""
-    merged = {**os.environ, "PYTHONPATH": str(Path(__file__).parent), **changes}
+    folders = [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]
+    merged = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, folders)), **changes}
     return {name: value for name, value in merged.items() if value is not None}
 
 

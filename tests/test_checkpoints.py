@@ -203,7 +203,7 @@ FIXTURE_DRAWS = (0.7579544029403025, 0.7151893663724195, 0.47314453125)
 
 def test_a_later_version_of_our_key_is_named():
     with pytest.warns(UserWarning, match="has version 99.*Upgrade sparkgap"):
-        assert random_state.read({"sparkgap": {"version": 99}}) is None
+        assert random_state.read({"sparkgap": {"version": 99}}, 0, 1) is None
 
 
 @pytest.mark.parametrize("path", ["a.ckpt", "new/folder/a b[1].ckpt", "memory://place/a[1]*.ckpt", "file://a.ckpt"])

@@ -4,9 +4,12 @@ import importlib
 import importlib.metadata
 import sys
 
+import lightning as L
 import pytest
 import torch
+from backends import BACKENDS
 from harness import in_new_process
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 import sparkgap
 from sparkgap.backends.xla import loader
@@ -81,3 +84,24 @@ def test_xrt_settings_name_their_replacement(import_fails_with, monkeypatch):
     monkeypatch.setenv("XRT_TPU_CONFIG", "localservice;0;localhost:51011")
     with pytest.raises(RuntimeError, match=r"XRT_TPU_CONFIG='localservice.*set PJRT_DEVICE=TPU"):
         sparkgap.XLAAccelerator()
+
+
+@pytest.mark.parametrize(("name", "package"), [("hpu", "habana_frameworks"), ("torch_tpu", "torch_tpu")])
+def test_an_absent_vendor_is_unavailable_and_named(name, package):
+    names = BACKENDS[name]
+    accelerator = getattr(sparkgap, names.accelerator)()
+    assert (accelerator.is_available(), accelerator.auto_device_count()) == (False, 0)
+    assert (accelerator.get_device_name(), accelerator.get_device_stats(0)) == ("", {})
+    for strategy in (names.single, names.ddp):
+        with pytest.raises(ModuleNotFoundError, match=f"needs {package}, which is not installed. Install"):
+            getattr(sparkgap, strategy)()
+    with pytest.raises(MisconfigurationException, match=f"needs {package}"):
+        L.Trainer(accelerator=accelerator)
+
+
+def test_a_vendor_that_fails_to_load_is_unavailable(monkeypatch, tmp_path):
+    (tmp_path / "torch_tpu.py").write_text("raise AssertionError('built for another torch')")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert not sparkgap.TorchTPUAccelerator.is_available()
+    with pytest.raises(ImportError, match=r"torch_tpu does not load.*built for another torch"):
+        sparkgap.SingleTorchTPUStrategy()

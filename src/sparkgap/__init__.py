@@ -1,4 +1,4 @@
-"""Correct and fast PyTorch Lightning training on XLA devices."""
+"""Correct and fast PyTorch Lightning training on XLA devices, Intel Gaudi and TorchTPU."""
 
 from typing import TYPE_CHECKING
 
@@ -7,8 +7,14 @@ from sparkgap.registration import register
 
 if TYPE_CHECKING:
     from sparkgap.plugins.trainer import (
+        HPUAccelerator,
+        HPUDDPStrategy,
         PadToBuckets,
         SingleDeviceXLAStrategy,
+        SingleHPUStrategy,
+        SingleTorchTPUStrategy,
+        TorchTPUAccelerator,
+        TorchTPUDDPStrategy,
         TPUAccelerator,
         XLAAccelerator,
         XLACheckpointIO,
@@ -17,9 +23,15 @@ if TYPE_CHECKING:
     )
 
 __all__ = [
+    "HPUAccelerator",
+    "HPUDDPStrategy",
     "PadToBuckets",
     "SingleDeviceXLAStrategy",
+    "SingleHPUStrategy",
+    "SingleTorchTPUStrategy",
     "TPUAccelerator",
+    "TorchTPUAccelerator",
+    "TorchTPUDDPStrategy",
     "XLAAccelerator",
     "XLACheckpointIO",
     "XLAPrecision",

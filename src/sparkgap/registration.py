@@ -4,10 +4,12 @@ from importlib import import_module
 
 _meaning_of_auto = "auto"
 _is_registered = False
+script_runner: list[str] = []
+"""The interpreter's arguments before the script, for further processes of a job that `sparkgap run` has started."""
 
 
 def register() -> None:
-    """From now on, `accelerator="xla"` and `"tpu"` and `strategy="single_xla"` name sparkgap's classes.
+    """From now on, `accelerator="xla"`, `"tpu"`, `"hpu"` and `"torch_tpu"` name sparkgap's classes.
 
     `accelerator="auto"` picks a chip that is present. This holds for Trainer and Fabric in each of Lightning's
     packages, whether it has been imported yet or not. Calling it again changes nothing.
@@ -30,4 +32,4 @@ def define_auto(accelerator: str) -> None:
 
 
 def _install(package: str) -> None:
-    import_module(f"{package}.choices").install(lambda: _meaning_of_auto)
+    import_module(f"{package}.install").install(lambda: _meaning_of_auto)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
-from typing import NamedTuple, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -34,19 +34,44 @@ class Memory(NamedTuple):
     of_host: bool
     """Whether these describe the host, because the device keeps no figures."""
 
+    def figures(self) -> dict[str, float]:
+        """In MB of 2**20 bytes. The first two names are those that Lightning's users already chart."""
+        return {
+            "avg. free memory (MB)": self.free / 2**20,
+            "avg. peak memory (MB)": self.peak / 2**20,
+            "memory in use (MB)": self.used / 2**20,
+            "memory limit (MB)": self.limit / 2**20,
+        }
 
-class Runtime(Protocol):
-    """One started device that records operations and runs them later."""
 
-    device: torch.device
+class Device(Protocol):
+    """One started device."""
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def cut(self) -> None:
+        """Start all recorded work, so that the next operation begins a new graph."""
+
+    def upload(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Copy host tensors to the device, in one call where it can."""
+
+    def download(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Copy device tensors to the host, in one call where it can."""
+
+    def random_state(self) -> Tensor | None:
+        """The state of the device's generator, or None if its seeds derive from the host's."""
+
+    def set_random_state(self, state: Tensor) -> None: ...
+
+
+class Runtime(Device, Protocol):
+    """A device that records operations and runs them later, so that steps can be replayed."""
 
     def activated(
         self, debug: bool = False, on_host_read: Callable[[], None] | None = None
     ) -> AbstractContextManager[None]:
         """Put the process in the state that this device needs, and restore it afterwards."""
-
-    def cut(self) -> None:
-        """Start all recorded work, so that the next operation begins a new graph."""
 
     def follow_host_seed(self) -> None:
         """Seed the operations that follow from the present state of torch's generator, as every cut does."""
@@ -60,14 +85,8 @@ class Runtime(Protocol):
     def new_cpu_operators(self) -> dict[str, int]:
         """Count the operators that were computed on the host since the last call."""
 
-    def upload(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Copy host tensors to the device in one call."""
-
     def upload_ahead(self, tensors: Sequence[Tensor], likely: Sequence[Tensor]) -> list[Tensor]:
         """Upload `tensors`, and in the same call the host values that the next program is likely to be given."""
-
-    def download(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Copy device tensors to the host in one call."""
 
     def expect_reads(self, tensors: Sequence[Tensor]) -> None:
         """Have the first read of any of these small tensors fetch them all. This replaces the previous call's."""
@@ -96,10 +115,10 @@ class Runtime(Protocol):
 
 
 class Backend(Protocol):
-    """A family of devices. Only `start` and `memory` may claim one."""
+    """A family of devices. Only `start`, `kind` and `memory` may claim one."""
 
-    name: str
-    device_type: str
+    name: ClassVar[str]
+    device_type: ClassVar[str]
 
     def load(self) -> None:
         """Import the vendor's library, or raise an error that names the fix."""
@@ -116,9 +135,6 @@ class Backend(Protocol):
     def is_chip(self) -> bool:
         """Whether the devices that `count` found are hardware of their own, rather than the host's CPU."""
 
-    def start(self, index: int) -> Runtime: ...
+    def start(self, index: int) -> Device: ...
 
     def memory(self, device: torch.device) -> Memory: ...
-
-    def compiles(self) -> int:
-        """Count the programs that this process has compiled."""

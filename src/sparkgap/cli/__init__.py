@@ -20,7 +20,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="sparkgap", description="PyTorch Lightning on XLA devices.")
+    parser = argparse.ArgumentParser(
+        prog="sparkgap", description="PyTorch Lightning on XLA devices, Intel Gaudi and TorchTPU."
+    )
     parser.add_argument("--version", action="version", version=f"sparkgap {metadata.version('sparkgap')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     commands.add_parser("demo", help="train a small CNN on handwritten digits, with and without replay")
@@ -35,7 +37,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument(
         "--accelerator",
         default="auto",
-        choices=("auto", "tpu", "xla", "cpu", "cuda", "gpu", "mps"),
+        choices=("auto", "tpu", "xla", "hpu", "torch_tpu", "cpu", "cuda", "gpu", "mps"),
         metavar="NAME",
         help='what accelerator="auto" means in the script: one of %(choices)s',
     )

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
+from sparkgap.backends.eager import EagerBackend
 from sparkgap.plugins.accelerator import ACCELERATORS
-from sparkgap.plugins.trainer import SingleDeviceXLAStrategy
+from sparkgap.plugins.trainer.choices import CHOICES
 
 
 class Result(NamedTuple):
@@ -49,11 +50,17 @@ class Probe(L.LightningModule):
 
 
 def run_all(accelerator: str) -> Iterator[Result]:
+    backend = ACCELERATORS[accelerator].backend
+    ways: dict[str, dict[str, Any]] = {"replayed": {"replay": "require"}, "traced": {"replay": False}}
+    if isinstance(backend, EagerBackend):
+        ways = {"lazy": {}} if backend.is_lazy() else {"eager": {}, "compiled": {"compile": True}}
+    torch.set_float32_matmul_precision("highest")
+    strategies = {way: partial(CHOICES.single, ACCELERATORS[accelerator](), **ways[way]) for way in ways}
+    usual = next(iter(ways))
     checks: list[tuple[str, Callable[[], float], float]] = [
-        ("32-true, replayed", partial(_against_cpu, accelerator, "require", "32-true"), 1e-2),
-        ("32-true, traced", partial(_against_cpu, accelerator, False, "32-true"), 1e-2),
-        ("bf16-mixed, replayed", partial(_against_cpu, accelerator, "require", "bf16-mixed"), 0.25),
-        ("resume, against an unbroken run", partial(_resumed_against_unbroken, accelerator), 1e-4),
+        *((f"32-true, {way}", partial(_against_cpu, strategies[way], "32-true"), 1e-2) for way in ways),
+        (f"bf16-mixed, {usual}", partial(_against_cpu, strategies[usual], "bf16-mixed"), 0.25),
+        ("resume, against an unbroken run", partial(_resumed_against_unbroken, strategies[usual]), 1e-4),
     ]
     for name, check, limit in checks:
         try:
@@ -64,26 +71,22 @@ def run_all(accelerator: str) -> Iterator[Result]:
             yield Result(name, difference <= limit, f"relative error {difference:.1e}, limit {limit:g}")
 
 
-def _against_cpu(accelerator: str, replay: Any, precision: str) -> float:
+def _against_cpu(strategy: Callable[[], Any], precision: str) -> float:
     on_cpu = _fit(accelerator="cpu", precision=precision)
-    return _difference(on_cpu, _fit(strategy=_strategy(accelerator, replay), precision=precision))
+    return _difference(on_cpu, _fit(strategy=strategy(), precision=precision))
 
 
-def _resumed_against_unbroken(accelerator: str) -> float:
+def _resumed_against_unbroken(strategy: Callable[[], Any]) -> float:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "first.ckpt"
-        _fit(0.2, strategy=_strategy(accelerator), epochs=1).save_checkpoint(path)
-        resumed = _fit(0.2, strategy=_strategy(accelerator), resume_from=path)
-    return _difference(resumed, _fit(0.2, strategy=_strategy(accelerator)))
-
-
-def _strategy(accelerator: str, replay: Any = "require") -> SingleDeviceXLAStrategy:
-    return SingleDeviceXLAStrategy(0, ACCELERATORS[accelerator](), replay=replay)
+        _fit(0.2, strategy=strategy(), epochs=1).save_checkpoint(path)
+        resumed = _fit(0.2, strategy=strategy(), resume_from=path)
+    return _difference(resumed, _fit(0.2, strategy=strategy()))
 
 
 def _fit(dropout: float = 0.0, epochs: int = 2, resume_from: Path | None = None, **options: Any) -> L.Trainer:
     L.seed_everything(0, verbose=False)
-    trainer = L.Trainer(max_epochs=epochs, barebones=True, **options)
+    trainer = L.Trainer(max_epochs=epochs, devices=1, barebones=True, **options)
     trainer.fit(Probe(dropout), ckpt_path=resume_from)
     return trainer
 

@@ -4,9 +4,10 @@ import argparse
 import json
 from dataclasses import asdict, dataclass
 
-import torch
-
 from sparkgap.backends.base import Backend
+from sparkgap.backends.eager import EagerBackend
+from sparkgap.backends.hpu import HPUBackend
+from sparkgap.backends.torch_tpu import TorchTPUBackend
 from sparkgap.backends.xla import TPUBackend, XLABackend
 
 
@@ -23,15 +24,15 @@ class Finding:
 
     def __str__(self) -> str:
         if not self.usable:
-            return f"{self.name:<6}not usable: {self.reason}"
+            return f"{self.name:<11}not usable: {self.reason}"
         memory = f"{(self.memory_bytes or 0) / 2**30:.1f} GiB" + (
             " of host memory" if self.memory_is_hosts else " each"
         )
-        return f"{self.name:<6}usable: {self.count} x {self.kind}, {memory}"
+        return f"{self.name:<11}usable: {self.count} x {self.kind}, {memory}"
 
 
 def survey() -> list[Finding]:
-    return [_examine(backend) for backend in (TPUBackend(), XLABackend())]
+    return [_examine(backend) for backend in (TPUBackend(), TorchTPUBackend(), HPUBackend(), XLABackend())]
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -44,9 +45,9 @@ def _examine(backend: Backend) -> Finding:
     finding = Finding(backend.name, count=backend.count())
     try:
         backend.require()
-        finding.kind = backend.kind()
-        backend.start(0)  # Only starting a chip shows whether another process holds it.
-        memory = backend.memory(torch.device(backend.device_type, 0))
+        # Only starting a chip shows whether another process holds it.
+        device = backend.start(None) if isinstance(backend, EagerBackend) else backend.start(0)
+        finding.kind, memory = backend.kind(), backend.memory(device.device)
     except Exception as error:
         finding.reason = str(error).strip().partition("\n")[0]
     else:

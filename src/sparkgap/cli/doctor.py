@@ -8,8 +8,9 @@ from importlib import metadata
 
 from sparkgap.cli import devices, output
 
-_PACKAGES = ("sparkgap", "lightning", "pytorch-lightning", "torch", "torch_xla", "libtpu", "torchmetrics", "numpy")
-_VARIABLES = re.compile(r"(PJRT|XLA|PT_XLA|XRT|TPU|LIBTPU|CPU_NUM|NEURON_RT|TORCHDYNAMO)_")
+_PACKAGES = ("sparkgap", "lightning", "pytorch-lightning", "torch", "torchmetrics", "numpy")
+_VENDORS = ("torch_xla", "libtpu", "torch_tpu", "habana-torch-plugin")
+_VARIABLES = re.compile(r"(PJRT|XLA|PT_XLA|XRT|TPU|LIBTPU|CPU_NUM|NEURON_RT|TORCHDYNAMO|TORCH_TPU|HABANA|HLS|PT_HPU)_")
 _PRIVATE = re.compile(r"KEY|TOKEN|SECRET|PASSWORD|ADDRESS|HOSTNAME")
 
 
@@ -41,12 +42,12 @@ def main(_: argparse.Namespace) -> int:
 
 
 def _versions() -> list[str]:
-    lines = [f"{'python':<19}{platform.python_version()} on {platform.platform()}"]
-    for package in _PACKAGES:
+    lines = [f"{'python':<21}{platform.python_version()} on {platform.platform()}"]
+    for package in (*_PACKAGES, *_VENDORS):
         try:
-            lines.append(f"{package:<19}{metadata.version(package)}")
+            lines.append(f"{package:<21}{metadata.version(package)}")
         except metadata.PackageNotFoundError:
-            lines.append(f"{package:<19}not installed")
+            lines.append(f"{package:<21}not installed")
     return lines
 
 

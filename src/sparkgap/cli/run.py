@@ -18,6 +18,7 @@ def main(arguments: argparse.Namespace) -> int:
         raise CommandError(f"{script!r} is not a file. Give the path of a Python script.")
     registration.register()
     registration.define_auto(arguments.accelerator)
+    registration.script_runner[:] = ["-m", "sparkgap", "run", "--accelerator", arguments.accelerator, "--"]
     sys.argv = command
     sys.path[0] = os.path.dirname(os.path.realpath(script))  # As `python script.py` has it.
     runpy.run_path(script, run_name="__main__")

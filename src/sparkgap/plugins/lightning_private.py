@@ -2,11 +2,13 @@
 
 import functools
 import inspect
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib import import_module
+from types import SimpleNamespace
 from typing import Any, Literal
 from unittest import mock
 
@@ -62,15 +64,28 @@ def without_inference_mode(trainer: Trainer) -> Iterator[None]:
         yield
 
 
-def translate_choices(connector: Any, choose: Callable[[Any, Any], tuple[Any, Any]]) -> None:
-    """Pass each `strategy=` and `accelerator=` through `choose`. No public hook comes early enough."""
+def translate_choices(connector: Any, choose: Callable[[Any, Any, Any, Any], tuple[Any, Any]]) -> None:
+    """Pass each `strategy=` and `accelerator=` through `choose`. No public hook comes early enough.
+
+    `choose` is also given `devices=` and `num_nodes=`.
+    """
     check = connector._check_config_and_set_final_flags
 
     @functools.wraps(check)
     def check_chosen(self: Any, strategy: Any, accelerator: Any, **others: Any) -> None:
-        check(self, *choose(strategy, accelerator), **others)
+        given = sys._getframe(1).f_locals
+        check(self, *choose(strategy, accelerator, given["devices"], given["num_nodes"]), **others)
 
     connector._check_config_and_set_final_flags = check_chosen
+
+
+def is_interactive() -> bool:
+    return bool(fabric.utilities.imports._IS_INTERACTIVE)
+
+
+def accelerator_being_checked() -> Any:
+    """The accelerator of the Trainer or Fabric that is asking right now whether it is available."""
+    return getattr(_running_connector("_set_parallel_devices_and_init_accelerator"), "accelerator", None)
 
 
 def has_accelerator(strategy: Any) -> bool:
@@ -125,6 +140,63 @@ def stopping_between_steps(trainer: Trainer, end_batch: Callable[[Callable[[], b
 
     with mock.patch.object(loop, "on_advance_end", finish_batch):
         yield
+
+
+@contextmanager
+def noting_sigterm(trainer: Trainer, note: Callable[[], None]) -> Iterator[None]:
+    """Have SIGTERM call `note` and nothing else. Lightning's handler starts a collective, amid whichever is running."""
+    with (
+        mock.patch.object(trainer._signal_connector, "_sigterm_notifier_fn", lambda *_: note()),
+        mock.patch.object(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", lambda: None),
+    ):
+        yield
+
+
+def act_on_sigterm(trainer: Trainer) -> None:
+    """Make the loops stop at their next chance."""
+    trainer._signal_connector.received_sigterm = True
+
+
+def intercept_launch(launcher: Any, before: Callable[[], None], popen: Callable[..., Any]) -> None:
+    """Have Lightning's script launcher call `before`, and then start each further rank with `popen`."""
+    launcher._call_children_scripts = functools.partial(_start_children, launcher, before, popen)
+
+
+def _start_children(launcher: Any, before: Callable[[], None], popen: Callable[..., Any]) -> None:
+    before()
+    with mock.patch.object(sys.modules[type(launcher).__module__], "subprocess", SimpleNamespace(Popen=popen)):
+        type(launcher)._call_children_scripts(launcher)
+
+
+class WithoutDeviceIds:
+    """Comes before either `DDPStrategy` in the bases. With device ids, those open a CUDA stream.
+
+    They also pass `device_id` to `init_process_group`, which Gaudi's replacement of that function does not take.
+    """
+
+    _timeout: Any
+    _process_group_backend: Any
+
+    def determine_ddp_device_ids(self) -> None:
+        return None
+
+    _determine_ddp_device_ids = determine_ddp_device_ids
+
+    def setup_distributed(self) -> None:
+        getattr(self, "set_world_ranks" if hasattr(self, "set_world_ranks") else "_set_world_ranks")()
+        self.join_group(self._process_group_backend, self._timeout)
+
+    _setup_distributed = setup_distributed
+
+    def _configure_launcher(self) -> None:
+        super()._configure_launcher()  # type: ignore[misc]
+        self.adapt_launcher()
+
+    def join_group(self, backend: str, timeout: Any) -> None:
+        raise NotImplementedError
+
+    def adapt_launcher(self) -> None:
+        raise NotImplementedError
 
 
 def training_loaders(trainer: Trainer) -> list[Any]:

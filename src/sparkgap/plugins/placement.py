@@ -15,33 +15,33 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from sparkgap import torch_private
-from sparkgap.backends.base import Runtime
+from sparkgap.backends.base import Device
 
 _Transfer = Callable[[Sequence[Tensor]], list[Tensor]]
 _CHUNK_BYTES = 2**25
 
 
-def to_device(module: Module, runtime: Runtime) -> None:
+def to_device(module: Module, target: Device) -> None:
     _warn_of_overlaps(module)
-    _move(module, "cpu", partial(_upload_once, upload=runtime.upload))
-    module.to(runtime.device)
+    _move(module, "cpu", partial(_upload_once, upload=target.upload))
+    module.to(target.device)
 
 
-def state_to_device(optimizer: Optimizer, runtime: Runtime) -> None:
+def state_to_device(optimizer: Optimizer, target: Device) -> None:
     for parameter, state in optimizer.state.items():
         # Optimizers keep their step counts on the host.
         names = [name for name, value in state.items() if isinstance(value, Tensor) and value.is_cpu and name != "step"]
-        if names and parameter.device == runtime.device:
-            state.update(zip(names, runtime.upload([state[name] for name in names]), strict=True))
+        if names and parameter.device == target.device:
+            state.update(zip(names, target.upload([state[name] for name in names]), strict=True))
 
 
-def to_host(module: Module, optimizers: Iterable[Optimizer], runtime: Runtime) -> None:
-    runtime.cut()
-    _move(module, runtime.device.type, partial(_download_once, download=runtime.download))
+def to_host(module: Module, optimizers: Iterable[Optimizer], target: Device) -> None:
+    target.cut()
+    _move(module, target.device.type, partial(_download_once, download=target.download))
     module.cpu()
     for optimizer in optimizers:
         for chunk in _chunks(list(optimizer.state)):
-            optimizer.state.update(host_copy({key: optimizer.state[key] for key in chunk}, runtime.download))
+            optimizer.state.update(host_copy({key: optimizer.state[key] for key in chunk}, target.download))
 
 
 def host_copy(data: Any, download: _Transfer) -> Any:

@@ -16,18 +16,23 @@ _ALIASES = {"32": "32-true", "bf16": "bf16-mixed"}
 _NEAREST = {"16-true": "bf16-true", "64-true": "32-true", "64": "32-true"}
 
 
+def supported(precision: str | int, device_type: str) -> Any:
+    """Return the precision's full name, or refuse it."""
+    name = _ALIASES.get(str(precision), str(precision))
+    if name not in _SUPPORTED:
+        nearest = _NEAREST.get(name, "bf16-mixed")
+        raise ValueError(
+            f"precision={precision!r} is not supported on {device_type.upper()} devices. The nearest is {nearest!r}; "
+            f"the choices are {', '.join(map(repr, _SUPPORTED))}."
+        )
+    return name
+
+
 class DevicePrecision(NamesItsImport, FabricPrecision):
-    """What the precision plug-ins of Trainer and Fabric have in common."""
+    """What the XLA precision plug-ins of Trainer and Fabric have in common."""
 
     def __init__(self, precision: str | int = "32-true") -> None:
-        name = _ALIASES.get(str(precision), str(precision))
-        if name not in _SUPPORTED:
-            nearest = _NEAREST.get(name, "bf16-mixed")
-            raise ValueError(
-                f"precision={precision!r} is not supported on XLA devices. The nearest is {nearest!r}; "
-                f"the choices are {', '.join(map(repr, _SUPPORTED))}."
-            )
-        self.precision = name  # type: ignore[assignment]
+        self.precision = name = supported(precision, "xla")
         self._dtypes = HalfPrecision("bf16-true") if name == "bf16-true" else FabricPrecision()
 
     @override

@@ -2,8 +2,9 @@
 
 import torch
 import torch.distributed as dist
-from stand_in import events
 from torch._C._distributed_c10d import AllreduceOptions, _create_work_from_future
+
+from stand_in import events
 
 
 def _finished(result):

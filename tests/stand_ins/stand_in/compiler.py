@@ -1,7 +1,8 @@
 """The body of both vendors' `torch.compile` backends."""
 
-from stand_in import events
 from torch._dynamo.backends.registry import lookup_backend
+
+from stand_in import events
 
 
 def compile_graph(graph, example_inputs, **options):

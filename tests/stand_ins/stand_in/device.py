@@ -3,6 +3,7 @@
 import ctypes
 
 import torch
+
 from stand_in import build, events, kernels
 
 

@@ -2,7 +2,7 @@
 
 import os
 from contextlib import suppress
-from typing import Any
+from typing import Any, ClassVar
 
 import psutil
 import torch
@@ -16,8 +16,8 @@ _DTYPE_SWITCHES = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16", "XLA_USE_F16", "XLA_USE_
 class XLABackend:
     """Whichever PJRT device torch_xla selects."""
 
-    name = "xla"
-    device_type = "xla"
+    name: ClassVar[str] = "xla"
+    device_type: ClassVar[str] = "xla"
 
     def load(self) -> None:
         loader.load()
@@ -45,6 +45,11 @@ class XLABackend:
                 f"XLA_DISABLE_FUNCTIONALIZATION={os.environ['XLA_DISABLE_FUNCTIONALIZATION']!r} changes how views "
                 "follow their tensors, which sparkgap relies on. Unset it."
             )
+
+    def require_single(self) -> None:
+        self.require()
+        from sparkgap.backends.xla import private
+
         if private.runtime.is_spmd():
             raise RuntimeError(
                 "This process uses torch_xla's SPMD mode, in which one device cannot be addressed. "
@@ -76,7 +81,7 @@ class XLABackend:
         return self.kind() != "CPU"
 
     def start(self, index: int) -> Runtime:
-        self.require()
+        self.require_single()
         from sparkgap.backends.xla.runtime import XLARuntime
 
         return XLARuntime(index)

@@ -82,6 +82,12 @@ class XLARuntime:
         self.seeds.settle()
         self.seeds.renew()
 
+    def random_state(self) -> None:
+        return None
+
+    def set_random_state(self, state: Tensor) -> None:
+        raise RuntimeError("An XLA device has no random state of its own.")
+
     def is_clean(self) -> bool:
         """Whether nothing has been recorded since the last cut. A cut visits every live tensor, so this saves time."""
         return private.tensors_made() == self._clean_at

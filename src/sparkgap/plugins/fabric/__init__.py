@@ -3,16 +3,24 @@
 from sparkgap.padding import PadToBuckets
 from sparkgap.registration import register
 
-from ..accelerator import TPUAccelerator, XLAAccelerator
+from ..accelerator import HPUAccelerator, TorchTPUAccelerator, TPUAccelerator, XLAAccelerator
 from ..checkpoint_io import XLACheckpointIO
+from .choices import auto_strategy
+from .eager import HPUDDPStrategy, SingleHPUStrategy, SingleTorchTPUStrategy, TorchTPUDDPStrategy
 from .precision import XLAPrecision
 from .replayed import replay
-from .strategy import SingleDeviceXLAStrategy, auto_strategy
+from .xla import SingleDeviceXLAStrategy
 
 __all__ = [
+    "HPUAccelerator",
+    "HPUDDPStrategy",
     "PadToBuckets",
     "SingleDeviceXLAStrategy",
+    "SingleHPUStrategy",
+    "SingleTorchTPUStrategy",
     "TPUAccelerator",
+    "TorchTPUAccelerator",
+    "TorchTPUDDPStrategy",
     "XLAAccelerator",
     "XLACheckpointIO",
     "XLAPrecision",

@@ -19,7 +19,7 @@ from sparkgap.replay.structure import tensors_in
 from .. import lightning_private
 from ..namespace import Fabric
 from .steps import FabricSteps
-from .strategy import SingleDeviceXLAStrategy
+from .xla import SingleDeviceXLAStrategy
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")

@@ -1,8 +1,7 @@
-"""The Fabric strategy for one XLA device."""
+"""What Fabric's strategies have in common: placement and checkpoints."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,24 +10,16 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from sparkgap.replay.runner import Session
-
 from .. import lightning_private, placement, random_state
-from ..namespace import FOR_FABRIC, FabricPrecision, FabricSingleDeviceStrategy
-from ..one_device import OneDevice
-from .precision import XLAPrecision
-from .steps import FabricSteps
+from ..namespace import FOR_FABRIC, FabricPrecision, FabricStrategy
+from ..strategy import DeviceStrategy
 
 
-class SingleDeviceXLAStrategy(OneDevice, FabricSingleDeviceStrategy):
-    """Run a Fabric loop on one XLA device.
-
-    The arguments are those of the Trainer's strategy, with `precision` for `precision_plugin`, as Fabric names it.
-    """
-
+class LoopStrategy(DeviceStrategy, FabricStrategy):
     exported_by = (FOR_FABRIC,)
-    _precision_class = XLAPrecision
-    _steps: FabricSteps | None = None
+    _precision_attribute = "precision"
+    global_rank: int
+    world_size: int
 
     @property
     @override
@@ -53,33 +44,14 @@ class SingleDeviceXLAStrategy(OneDevice, FabricSingleDeviceStrategy):
         return stack
 
     @override
-    def tensor_init_context(self) -> AbstractContextManager[Any]:
-        self._start().runtime.follow_host_seed()
-        return super().tensor_init_context()
-
-    @override
     def module_to_device(self, module: Module) -> None:
-        placement.to_device(module, self._start().runtime)
-
-    @override
-    def setup_module(self, module: Module) -> Module:
-        self._start()
-        assert self._steps and isinstance(self.precision, XLAPrecision)
-        self.precision.steps = self._steps
-        return module
+        placement.to_device(module, self._start())
 
     @override
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
         # State that was loaded or built before `setup` is still on the host.
-        placement.state_to_device(optimizer, self._start().runtime)
+        placement.state_to_device(optimizer, self._start())
         return optimizer
-
-    @override
-    def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
-        self._start()
-        assert self._steps
-        plain_step = partial(super().optimizer_step, optimizer, **kwargs)
-        return self._steps.optimizer_step(optimizer, plain_step, has_closure=bool(kwargs))
 
     @override
     def save_checkpoint(
@@ -91,18 +63,19 @@ class SingleDeviceXLAStrategy(OneDevice, FabricSingleDeviceStrategy):
     ) -> None:
         checkpoint = self._on_host(lightning_private.fabric_checkpoint(self, state, filter))
         if _is_resumable(state):
-            checkpoint[random_state.KEY] = random_state.capture()
-        self.checkpoint_io.save_checkpoint(checkpoint, path, storage_options)
+            checkpoint[random_state.KEY] = random_state.combine(self._of_all_ranks(random_state.capture(self._device)))
+        if self.is_global_zero:
+            self.checkpoint_io.save_checkpoint(checkpoint, path, storage_options)
 
     @override
     def load_checkpoint(
         self, path: str | Path, state: Any = None, strict: bool = True, weights_only: bool | None = None
     ) -> dict[str, Any]:
         remainder = super().load_checkpoint(path, state, strict, weights_only)
-        if self._runtime:
-            self._runtime.cut()
-        if _is_resumable(state) and (entry := random_state.read(remainder)):
-            random_state.restore(entry)
+        if self._device:
+            self._device.cut()
+        if _is_resumable(state) and (entry := random_state.read(remainder, self.global_rank, self.world_size)):
+            random_state.restore(entry, self._start())
         if state:
             remainder.pop(random_state.KEY, None)
         return remainder
@@ -112,21 +85,7 @@ class SingleDeviceXLAStrategy(OneDevice, FabricSingleDeviceStrategy):
         try:
             super().teardown()
         finally:
-            self._steps = None
             self._stop()
-
-    @override
-    def _start(self) -> Session:
-        session = super()._start()
-        if self._steps is None:
-            self._steps = FabricSteps(session)
-            self._cleanup.callback(self._steps.release)
-        return session
-
-
-def auto_strategy() -> SingleDeviceXLAStrategy | str:
-    """The strategy for the chip that is attached, or `"auto"`, which leaves the choice to Fabric."""
-    return SingleDeviceXLAStrategy._for_attached_chip() or "auto"
 
 
 def _is_resumable(state: Any) -> bool:

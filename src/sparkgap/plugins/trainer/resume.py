@@ -6,26 +6,24 @@ from typing import Any
 
 import torch
 
-from sparkgap.backends.base import Runtime
+from sparkgap.backends.base import Device
 
 from .. import lightning_private, random_state
 from ..namespace import Trainer
 
 
-def capture(trainer: Trainer) -> dict[str, Any]:
+def capture(trainer: Trainer, device: Device | None) -> dict[str, Any]:
     return {
-        **random_state.capture(_generators(trainer)),
+        **random_state.capture(device, _generators(trainer)),
         "position": lightning_private.position_in_epoch(trainer),
     }
 
 
-def restore(trainer: Trainer, entry: Mapping[str, Any], runtime: Runtime, cleanup: ExitStack) -> None:
+def restore(trainer: Trainer, entry: Mapping[str, Any], device: Device, cleanup: ExitStack) -> None:
     """Call this as training starts."""
 
     def rewind() -> None:
-        runtime.cut()
-        random_state.restore(entry, _generators(trainer))
-        runtime.follow_host_seed()
+        random_state.restore(entry, device, _generators(trainer))
 
     rewind()
     # A loader with a state of its own has been put where it was, and must not be started again.

@@ -51,11 +51,7 @@ class TrainingSteps(ModuleSteps):
     @contextmanager
     def attached(self) -> Iterator["TrainingSteps"]:
         try:
-            with (
-                lightning_private.accepting_finished_steps(self._trainer),
-                lightning_private.stopping_between_steps(self._trainer, self._end_batch),
-                self._late_log.installed(),
-            ):
+            with lightning_private.accepting_finished_steps(self._trainer), self._late_log.installed():
                 yield self
         finally:
             self._outcome = None
@@ -135,7 +131,7 @@ class TrainingSteps(ModuleSteps):
             self._finish_traced()
         return loss
 
-    def _end_batch(self, next_is_batch: Callable[[], bool]) -> None:
+    def end_batch(self, next_is_batch: Callable[[], bool]) -> None:
         if self._late_log.is_waiting and not next_is_batch():
             self._late_log.flush()
         self._interrupt.release()

@@ -1,0 +1,145 @@
+"""What the devices have in common that torch drives itself, one in each process."""
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from importlib import import_module, util
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sparkgap.backends.base import Memory
+
+
+class Job(NamedTuple):
+    """The shape of a run with several processes."""
+
+    nodes: int
+    processes: int
+    """On each node."""
+
+
+class EagerBackend(ABC):
+    """Implements `Backend`, and `Device` for this process's one device. A vendor's file fills in the rest."""
+
+    name: ClassVar[str]
+    device_type: ClassVar[str]
+    label: ClassVar[str]
+    """What people call one device."""
+    package: ClassVar[str]
+    """The module whose import registers the device with torch."""
+    how_to_install: ClassVar[str]
+    collectives: ClassVar[str]
+    """The backend for torch.distributed."""
+    compiler: ClassVar[str]
+    """The backend for torch.compile."""
+    can_pick_units: ClassVar[bool] = True
+
+    _missed_seeding = False
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self.device_type, 0)
+
+    def is_installed(self) -> bool:
+        root = self.package.partition(".")[0]
+        return sys.modules.get(root) is not None or (root not in sys.modules and util.find_spec(root) is not None)
+
+    def load(self) -> None:
+        root = self.package.partition(".")[0]
+        if not self.is_installed():
+            raise ModuleNotFoundError(
+                f"A {self.label} needs {root}, which is not installed. {self.how_to_install}", name=root
+            )
+        self._missed_seeding |= self.package not in sys.modules
+        try:
+            import_module(self.package)
+        except Exception as error:  # Vendors also assert versions, and load shared libraries.
+            raise ImportError(
+                f"{root} does not load beside torch {torch.__version__} ({error!r}). {self.how_to_install}"
+            ) from error
+
+    def require(self) -> None:
+        self.load()
+        if not self.units():
+            raise RuntimeError(
+                f"{self.package.partition('.')[0]} finds no {self.label} on this host. "
+                "Check the driver, and in a container, that the devices are passed through."
+            )
+
+    def count(self) -> int:
+        try:
+            self.load()
+            return len(self.units())
+        except Exception:  # `require` reports the cause to whoever asks for a device.
+            return 0
+
+    def is_chip(self) -> bool:
+        return True
+
+    def start(self, index: int | None) -> "EagerBackend":
+        """Claim the unit `index`, or any."""
+        self.require()
+        self.select(index)
+        torch.empty(1, device=self.device)
+        if self._missed_seeding:
+            self._missed_seeding = False
+            self.seed(torch.initial_seed())
+        return self
+
+    def upload(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [tensor.detach().to(self.device) for tensor in tensors]
+
+    def download(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [tensor.detach().cpu() for tensor in tensors]
+
+    def is_lazy(self) -> bool:
+        """Whether operations wait for `cut`."""
+        return False
+
+    def cut(self) -> None:  # noqa: B027
+        """Start the operations that are waiting."""
+
+    def caveat(self) -> str | None:
+        """Say how results will differ from the CPU's, if a setting makes them."""
+        return None
+
+    @abstractmethod
+    def units(self) -> list[int]:
+        """The numbers of the devices that this process may use. It claims none."""
+
+    @abstractmethod
+    def is_started(self) -> bool:
+        """Whether this process has claimed a device."""
+
+    @abstractmethod
+    def select(self, unit: int | None) -> None:
+        """Decide which device the first use will claim."""
+
+    @abstractmethod
+    def prepare(self, job: Job, is_launcher: bool) -> None:
+        """Set the variables that all ranks need. The launcher calls this first, and then each rank does."""
+
+    @abstractmethod
+    def join(self, job: Job, rank: int, local_rank: int, unit: int | None) -> int | None:
+        """Tell the vendor this process's place, and return the unit to start. `unit` is the one that the user named."""
+
+    @abstractmethod
+    def kind(self) -> str: ...
+
+    @abstractmethod
+    def memory(self, device: torch.device) -> Memory: ...
+
+    @abstractmethod
+    def stats(self) -> dict[str, Any]:
+        """The vendor's own figures."""
+
+    @abstractmethod
+    def random_state(self) -> Tensor: ...
+
+    @abstractmethod
+    def set_random_state(self, state: Tensor) -> None: ...
+
+    @abstractmethod
+    def seed(self, seed: int) -> None: ...

@@ -1,0 +1,97 @@
+"""Google's TorchTPU. Most of `torch.tpu` raises unless torch is the caller, so this uses `torch.accelerator`."""
+
+import os
+import warnings
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparkgap.backends.base import Memory
+from sparkgap.backends.eager import EagerBackend, Job
+
+_ADDRESSES = "TORCH_TPU_SLICEBUILDER_ADDRESSES"
+_FIRST_PORT = 8070
+"""The vendor's own choice for a job on several hosts."""
+
+
+def _experimental(name: str, *args: Any, **kwargs: Any) -> Any:
+    """Call a function of `torch.tpu` that has no counterpart in torch. Its warning is not the user's concern."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message="(?is).*experimental")
+        return attrgetter(f"tpu.{name}")(torch)(*args, **kwargs)
+
+
+class TorchTPUBackend(EagerBackend):
+    """The vendor gives each local rank its device, so units cannot be picked."""
+
+    name = "torch_tpu"
+    device_type = "tpu"
+    label = "TorchTPU device"
+    package = "torch_tpu"
+    how_to_install = "Install sparkgap's `torch-tpu` extra, on Python 3.11 and torch 2.11 or newer."
+    collectives = "tpu_dist"
+    compiler = "tpu"
+    can_pick_units = False
+
+    def units(self) -> list[int]:
+        # Without a chip `torch.tpu` still exists, but the device type does not.
+        current = torch.accelerator.current_accelerator()
+        return list(range(torch.accelerator.device_count())) if current and current.type == "tpu" else []
+
+    def is_started(self) -> bool:
+        return bool(_experimental("is_initialized"))
+
+    def select(self, unit: int | None) -> None:
+        """A process drives the first device that it can address."""
+
+    def prepare(self, job: Job, is_launcher: bool) -> None:
+        if job.nodes == 1 and not is_launcher:
+            # The vendor would pick free ports, and so other ones in each rank.
+            ports = range(_FIRST_PORT, _FIRST_PORT + job.processes)
+            os.environ.setdefault(_ADDRESSES, ",".join(f"localhost:{port}" for port in ports))
+        try:
+            _experimental("distributed.set_tpu_launch_env", nnodes=job.nodes, nproc_per_node=job.processes)
+        except RuntimeError as error:
+            raise ValueError(
+                f"devices={job.processes} cannot be used: this {self.kind()} host has no such topology ({error}). "
+                'Pass devices=1 or "auto".'
+            ) from error
+
+    def join(self, job: Job, rank: int, local_rank: int, unit: int | None) -> None:
+        os.environ.update(WORLD_SIZE=str(job.nodes * job.processes), RANK=str(rank), LOCAL_RANK=str(local_rank))
+
+    def caveat(self) -> str | None:
+        if (precision := torch.get_float32_matmul_precision()) == "highest":
+            return None
+        return (
+            f"The matmul precision is {precision!r}, so float32 products are less exact than the CPU's. "
+            "For the CPU's results, call torch.set_float32_matmul_precision('highest')."
+        )
+
+    def kind(self) -> str:
+        return str(_experimental("get_device_name"))
+
+    def memory(self, device: torch.device) -> Memory:
+        stats = torch.accelerator.memory_stats()
+        used, peak = (stats.get(f"allocated_bytes.all.{name}", 0) for name in ("current", "peak"))
+        info: Callable[[], tuple[int, int]] | None = getattr(torch.accelerator, "get_memory_info", None)
+        if info:
+            return Memory(used, peak, *info(), of_host=False)
+        limit = _experimental("get_device_properties").total_memory
+        return Memory(used, peak, limit - used, limit, of_host=False)
+
+    def stats(self) -> dict[str, Any]:
+        return self.memory(self.device).figures()
+
+    def random_state(self) -> Tensor:
+        random = getattr(torch.accelerator, "random", None)  # From torch 2.13, which closes the other way.
+        return random.get_rng_state() if random else _experimental("get_rng_state")
+
+    def set_random_state(self, state: Tensor) -> None:
+        _experimental("set_rng_state", state)
+
+    def seed(self, seed: int) -> None:
+        _experimental("manual_seed_all", seed)

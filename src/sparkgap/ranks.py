@@ -1,0 +1,61 @@
+"""Start the further processes of a job, and see that none outlives it."""
+
+import atexit
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from functools import partial
+from typing import NoReturn
+
+from sparkgap import registration
+
+_PR_SET_PDEATHSIG = 1
+
+
+def start(command: list[str], environment: dict[str, str], folder: str | None) -> "subprocess.Popen[bytes]":
+    # Linux sends the signal when the thread that started the child ends.
+    can_tie = sys.platform == "linux" and threading.current_thread() is threading.main_thread()
+    tie = partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, signal.SIGKILL) if can_tie else None
+    child = subprocess.Popen(_as_started(command), env=environment, cwd=folder, preexec_fn=tie)
+    atexit.register(_see_off, child)
+    return child
+
+
+def restart_under_torchrun(command: list[str], folder: str | None, nodes: int, processes: int) -> NoReturn:
+    """Replace this process, which is the one way to give back devices that it has claimed."""
+    options = {
+        "nnodes": nodes,
+        "nproc-per-node": processes,
+        "node-rank": os.environ["NODE_RANK"],
+        "master-addr": os.environ["MASTER_ADDR"],
+        "master-port": os.environ["MASTER_PORT"],
+    }
+    environment = {name: value for name, value in os.environ.items() if name not in ("LOCAL_RANK", "WORLD_SIZE")}
+    torchrun = ["-m", "torch.distributed.run", *(f"--{name}={value}" for name, value in options.items()), "--no-python"]
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os.chdir(folder or ".")
+    for descriptor in map(int, os.listdir("/dev/fd")):  # A driver's files may have been opened as inheritable.
+        with suppress(OSError):
+            os.set_inheritable(descriptor, descriptor <= 2)
+    os.execve(sys.executable, [sys.executable, *torchrun, *_as_started(command)], environment)
+
+
+def _as_started(command: list[str]) -> list[str]:
+    return [command[0], *registration.script_runner, *command[1:]]
+
+
+def _see_off(child: "subprocess.Popen[bytes]") -> None:
+    """After an uncaught error the child would wait in a collective. Otherwise it may have work to finish."""
+    if hasattr(sys, "last_value"):
+        with suppress(subprocess.TimeoutExpired):
+            child.wait(2)  # It may be the cause, and be printing its own error.
+        child.kill()
+    elif child.wait() > 0:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(child.returncode)

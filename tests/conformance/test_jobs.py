@@ -1,0 +1,88 @@
+"""Jobs of several processes. This file runs first, while the test process holds no device."""
+
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from harness import child_environment, python
+
+pytestmark = pytest.mark.eager
+JOB = str(Path(__file__).with_name("job.py"))
+BOTH = ("hpu", "torch_tpu")
+
+
+def claims():
+    return [path.read_text() for path in sorted(Path().glob("done-*"))]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return str(server.getsockname()[1])
+
+
+def test_ddp_has_the_result_of_one_cpu_and_resumes(backend, request):
+    if request.config.getoption("hardware"):
+        python(JOB, backend.name, "all", "auto")
+        assert claims()
+    else:
+        python(JOB, backend.name, "all", "2", HABANA_VISIBLE_MODULES="3,1,2", HLS_MODULE_ID="2")
+        assert claims() == (["claim:3", "claim:1"] if backend.name == "hpu" else ["claim:0", "claim:1"])
+
+
+@pytest.mark.stand_in("torch_tpu")
+def test_seeding_before_the_launch_starts_the_script_again(backend):
+    assert "starts again under torchrun" in python(JOB, backend.name, "seeded", "2").stderr
+    assert claims() == ["claim:0", "claim:1"]
+
+
+@pytest.mark.stand_in("hpu")
+def test_run_reaches_every_rank_with_the_listed_modules(backend):
+    python("-m", "sparkgap", "run", JOB, backend.name, "unchanged", "2,0")
+    assert claims() == ["claim:2", "claim:0"]
+
+
+@pytest.mark.stand_in(*BOTH)
+def test_two_nodes(backend):
+    """Gaudi's are started as SLURM would, and TorchTPU's as torchrun would."""
+    port = free_port()
+    slurm = {"SLURM_NTASKS": "2", "SLURM_NODELIST": "127.0.0.1", "SLURM_JOB_ID": "7", "SLURM_LOCALID": "0"}
+    torchrun = {"TORCHELASTIC_RUN_ID": "7", "WORLD_SIZE": "2", "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1"}
+    nodes = []
+    for rank in "01":
+        if backend.name == "hpu":
+            variables = {**slurm, "SLURM_PROCID": rank, "SLURM_NODEID": rank}
+        else:
+            variables = {**torchrun, "RANK": rank, "GROUP_RANK": rank, "TPU_WORKER_HOSTNAMES": "localhost,localhost"}
+        environment = child_environment(MASTER_PORT=port, **variables)
+        nodes.append(subprocess.Popen([sys.executable, JOB, backend.name, "parity", "1", "2"], env=environment))
+    try:
+        assert [node.wait(300) for node in nodes] == [0, 0] and claims() == ["claim:0", "claim:0"]
+    finally:
+        for node in nodes:
+            node.kill()
+
+
+@pytest.mark.stand_in("hpu")
+def test_sigterm_to_one_rank_stops_all_with_a_checkpoint(backend):
+    assert python(JOB, backend.name, "sigterm", "2").stderr.count("To resume") == 1
+    checkpoint = torch.load("checkpoints/last-sigterm.ckpt", weights_only=True)
+    assert (checkpoint["global_step"], len(checkpoint["sparkgap"]["ranks"])) == (3, 2)
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        pytest.param("child fails", marks=pytest.mark.stand_in("torch_tpu")),
+        pytest.param("parent fails", marks=pytest.mark.stand_in("torch_tpu")),
+        pytest.param("parent is killed", marks=pytest.mark.stand_in("hpu")),
+    ],
+)
+def test_the_end_of_one_rank_ends_the_job(backend, scenario):
+    result = python(JOB, backend.name, scenario, "2", check=False)
+    assert result.returncode != 0 and ("killed" in scenario or "this rank's own error" in result.stderr)
+    for pid in (int(path.read_text()) for path in Path().glob("pid-*")):
+        assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE

@@ -1,0 +1,4 @@
+from habana_frameworks.torch import core, hpu
+from habana_frameworks.torch.distributed import hccl
+
+__all__ = ["core", "hccl", "hpu"]
