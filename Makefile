@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# TorchTPU needs a newer torch than torch_xla allows.
+NEWER := .venv-torch-2.13
 # With torch_xla installed, any Trainer() asks the cloud metadata host for a TPU unless both are set.
 NO_METADATA := TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=none
 
@@ -8,8 +10,16 @@ NO_METADATA := TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=none
 demo: .venv/installed
 	$(BIN)/sparkgap demo
 
-test: lint
+test: lint $(NEWER)/installed
 	$(NO_METADATA) $(BIN)/pytest -n 2 $(ARGS)
+ifndef ARGS
+	$(NO_METADATA) $(MAKE) -j 2 --output-sync stand-in-hpu stand-in-torch_tpu
+endif
+
+# A device cannot be unloaded, so each stand-in has a process of its own.
+stand-in-%: .venv/installed $(NEWER)/installed
+	$(NEWER)/bin/pytest tests/conformance --device $*
+	$(BIN)/pytest tests/conformance --device $* -k 'test_one_device or test_ddp'
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -23,4 +33,10 @@ bench: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+$(NEWER)/installed: pyproject.toml constraints.txt
+	test -x $(NEWER)/bin/pip || $(PYTHON) -m venv $(NEWER)
+	grep -v '^torch[-=]' constraints.txt > $(NEWER)/constraints.txt
+	$(NEWER)/bin/pip install --quiet --constraint $(NEWER)/constraints.txt torch==2.13.0 pytest --editable .
 	touch $@

@@ -49,7 +49,7 @@ def test_run_reaches_every_rank_with_the_listed_modules(backend):
 def test_two_nodes(backend):
     """Gaudi's are started as SLURM would, and TorchTPU's as torchrun would."""
     port = free_port()
-    slurm = {"SLURM_NTASKS": "2", "SLURM_NODELIST": "127.0.0.1", "SLURM_JOB_ID": "7", "SLURM_LOCALID": "0"}
+    slurm = {"SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "1", "SLURM_NODELIST": "127.0.0.1", "SLURM_LOCALID": "0"}
     torchrun = {"TORCHELASTIC_RUN_ID": "7", "WORLD_SIZE": "2", "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1"}
     nodes = []
     for rank in "01":

@@ -91,7 +91,8 @@ def test_lazy_mode():
             on_validation_batch_start = lambda *_: events.append("validate")
             on_validation_batch_end = lambda *_: events.append("end")
 
-        flags = {"limit_train_batches": 2, "limit_val_batches": 1, "accumulate_grad_batches": 2, "num_sanity_val_steps": 0}
+        flags = {"limit_train_batches": 2, "limit_val_batches": 1, "accumulate_grad_batches": 2}
+        flags["num_sanity_val_steps"] = 0
         expected = fit(Evaluated, "cpu", **flags).observed()
         events.clear()
         assert_same(fit(Noting, strategy=sparkgap.SingleHPUStrategy(), devices=1, **flags).observed(), expected, 1e-6)

@@ -39,7 +39,11 @@ class TorchTPUBackend(EagerBackend):
     def units(self) -> list[int]:
         # Without a chip `torch.tpu` still exists, but the device type does not.
         current = torch.accelerator.current_accelerator()
-        return list(range(torch.accelerator.device_count())) if current and current.type == "tpu" else []
+        if current is None or current.type != "tpu":
+            return []
+        # Once a rank has started, the vendor counts that rank's devices instead of the host's.
+        in_job = os.environ.get("LOCAL_WORLD_SIZE") if self.is_started() else None
+        return list(range(int(in_job or torch.accelerator.device_count())))
 
     def is_started(self) -> bool:
         return bool(_experimental("is_initialized"))
@@ -62,6 +66,7 @@ class TorchTPUBackend(EagerBackend):
 
     def join(self, job: Job, rank: int, local_rank: int, unit: int | None) -> None:
         os.environ.update(WORLD_SIZE=str(job.nodes * job.processes), RANK=str(rank), LOCAL_RANK=str(local_rank))
+        os.environ["LOCAL_WORLD_SIZE"] = str(job.processes)
 
     def caveat(self) -> str | None:
         if (precision := torch.get_float32_matmul_precision()) == "highest":

@@ -89,7 +89,7 @@ class OnEagerDevice(DeviceStrategy):
     def _last_device(self) -> EagerBackend | None:
         return self._backend if self._backend.is_started() else None
 
-    def _compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def _compiled(self, function: Callable[..., Any]) -> Any:
         return torch.compile(function, backend=self._backend.compiler)
 
     def _update(self, step: Callable[[Callable[[], None]], _T]) -> _T:
@@ -215,7 +215,7 @@ class EagerDDP(OnEagerDevice, lightning_private.WithoutDeviceIds):
             )
             ranks.restart_under_torchrun(command, cwd, *self._job)
         rank = self.node_rank * self.num_processes + int(env["LOCAL_RANK"])
-        return ranks.start(command, {**env, "RANK": str(rank)}, cwd)
+        return ranks.start(command, {**env, "RANK": str(rank), "LOCAL_WORLD_SIZE": str(self.num_processes)}, cwd)
 
     @override
     def join_group(self, backend: str, timeout: Any) -> None:

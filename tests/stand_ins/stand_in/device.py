@@ -23,7 +23,7 @@ class HostDevice:
         library.register_device(ctypes.c_bool(name == "hpu"), self._callback)
         if name != "hpu":
             torch.utils.rename_privateuse1_backend(name)
-            self._kernels = kernels.register_recurrent_cells()
+        self._kernels = kernels.register()
 
         self.generator = torch.Generator(name)
         library.set_default_generator(ctypes.c_void_p(self.generator._cdata))

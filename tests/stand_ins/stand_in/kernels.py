@@ -1,4 +1,4 @@
-"""Kernels that torch expects of a PrivateUse1 device and that the CPU lacks."""
+"""Kernels that torch expects of a device, and that cannot be the CPU's."""
 
 import torch
 
@@ -21,11 +21,12 @@ def _gru_cell(input_gates, hidden_gates, hidden, input_bias=None, hidden_bias=No
     return candidate + keep * (hidden - candidate), candidate
 
 
-def register_recurrent_cells():
+def register():
     """The kernels last as long as the returned library."""
     library = torch.library.Library("aten", "IMPL")
     # Above autograd, the cells need no backward kernels. Inference mode skips that key.
     for key in ("AutogradPrivateUse1", "PrivateUse1"):
         library.impl("_thnn_fused_lstm_cell", _lstm_cell, key)
         library.impl("_thnn_fused_gru_cell", _gru_cell, key)
+    library.impl("_fused_sdp_choice", lambda *_, **__: int(torch.nn.attention.SDPBackend.MATH), "HPU")
     return library

@@ -23,12 +23,11 @@ class EagerLoop(OnEagerDevice, LoopStrategy):
     @override
     def setup_module(self, module: Module) -> Any:
         self._start()
-        if self.compile:
-            module.compile(backend=self._backend.compiler)
         if self._backend.is_lazy():
             # Overriding `backward` instead would make Fabric refuse a plain `loss.backward()`.
             self._cleanup.callback(module.register_forward_pre_hook(partial(_cut, self._backend)).remove)
-        return super().setup_module(module)
+        module = super().setup_module(module)
+        return self._compiled(module) if self.compile else module
 
     @override
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:

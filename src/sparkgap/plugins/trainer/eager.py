@@ -1,7 +1,6 @@
 """The Trainer's strategies for Gaudi and TorchTPU."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from datetime import timedelta
 from typing import Any
 from unittest import mock
@@ -29,7 +28,7 @@ class EagerSteps(OnEagerDevice, TrainerStrategy):
     """Compiles the module's steps if asked to, and ends a lazy graph after backward, the update and each evaluation."""
 
     _plugins = pytorch.plugins
-    _compiled_steps: dict[str, Callable[..., Any]] | None = None
+    _compiled_steps: dict[str, dict[str, Any]] | None = None
 
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -75,11 +74,15 @@ class EagerSteps(OnEagerDevice, TrainerStrategy):
         return output
 
     def _step(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        module, compiled = self.lightning_module, self._compiled_steps or self._for_this_run("_compiled_steps", {})
-        if self.compile and name not in compiled:
-            compiled[name] = self._compiled(getattr(module, name))
+        if not self.compile:
+            return getattr(super(), name)(*args, **kwargs)
+        module: Any = self.lightning_module
+        compiled = self._compiled_steps or self._for_this_run("_compiled_steps", {})
+        if name not in compiled:
+            logging = {method: torch.compiler.disable(getattr(module, method)) for method in ("log", "log_dict")}
+            compiled[name] = {name: self._compiled(getattr(module, name)), **logging}
         # For this call alone, so that the module can still be copied and pickled.
-        with mock.patch.object(module, name, compiled[name]) if self.compile else nullcontext():
+        with mock.patch.multiple(module, **compiled[name]):
             return getattr(super(), name)(*args, **kwargs)
 
 

@@ -35,6 +35,7 @@ def is_initialized():
 
 
 _lazy_init = _card.claim
+Stream, Event = torch.Stream, torch.Event
 
 
 def current_device():
