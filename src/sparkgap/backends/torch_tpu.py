@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import get_device_states
 
 from sparkgap.backends.base import Memory
 from sparkgap.backends.eager import EagerBackend, Job
@@ -92,8 +93,9 @@ class TorchTPUBackend(EagerBackend):
         return self.memory(self.device).figures()
 
     def random_state(self) -> Tensor:
-        random = getattr(torch.accelerator, "random", None)  # From torch 2.13, which closes the other way.
-        return random.get_rng_state() if random else _experimental("get_rng_state")
+        # From torch 2.13 only torch may call the vendor's function, and `torch.accelerator` has none for it yet.
+        _, (state,) = get_device_states(torch.empty(1, device=self.device))
+        return state
 
     def set_random_state(self, state: Tensor) -> None:
         _experimental("set_rng_state", state)

@@ -1,4 +1,5 @@
 import atexit
+import contextlib
 import functools
 import os
 import socket
@@ -17,7 +18,7 @@ from stand_in.device import HostDevice
 _JOB = ("RANK", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT", "TORCH_TPU_SLICEBUILDER_ADDRESSES", "TORCH_TPU_TOPOLOGY")
 _TOPOLOGIES = {1: "1,1,1", 2: "2,1,1", 4: "2,2,1", 8: "2,2,2"}
 _FROM_2_13 = ("get_rng_state", "initial_seed") if torch.__version__ >= "2.13" else ()
-_FOR_TORCH_ONLY = ("is_available", "device_count", "current_device", "set_device", "synchronize", *_FROM_2_13)
+_FOR_TORCH_ONLY = ("is_available", "device_count", "current_device", "set_device", "synchronize", "device", *_FROM_2_13)
 
 tpu = sys.modules["torch.tpu"] = types.ModuleType("torch.tpu")
 chip = None
@@ -72,6 +73,7 @@ _FUNCTIONS = {
     "is_available": lambda: chip is not None,
     "device_count": lambda: 1 if chip and chip.claimed not in (None, "all") else stand_in.device_count(),
     "current_device": lambda: 0,
+    "device": lambda device: contextlib.nullcontext(),
     "set_device": lambda device: None,
     "synchronize": lambda device=None: chip.claim(),
     "is_initialized": lambda: bool(chip and chip.claimed is not None),
