@@ -5,7 +5,7 @@ NEWER := .venv-torch-2.13
 # With torch_xla installed, any Trainer() asks the cloud metadata host for a TPU unless both are set.
 NO_METADATA := TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=none
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-mesh lint bench
 
 demo: .venv/installed
 	$(BIN)/sparkgap demo
@@ -13,13 +13,16 @@ demo: .venv/installed
 test: lint $(NEWER)/installed
 	$(NO_METADATA) $(BIN)/pytest -n 2 $(ARGS)
 ifndef ARGS
-	$(NO_METADATA) $(MAKE) -j 2 --output-sync stand-in-hpu stand-in-torch_tpu
+	$(MAKE) -j 2 --output-sync test-mesh stand-in-hpu stand-in-torch_tpu
 endif
+
+test-mesh: .venv/installed
+	$(NO_METADATA) $(BIN)/pytest tests/mesh --mesh
 
 # A device cannot be unloaded, so each stand-in has a process of its own.
 stand-in-%: .venv/installed $(NEWER)/installed
-	$(NEWER)/bin/pytest tests/conformance --device $*
-	$(BIN)/pytest tests/conformance --device $* -k 'test_one_device or test_ddp'
+	$(NO_METADATA) $(NEWER)/bin/pytest tests/conformance --device $*
+	$(NO_METADATA) $(BIN)/pytest tests/conformance --device $* -k 'test_one_device or test_ddp'
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -15,6 +15,11 @@ def pytest_addoption(parser):
     names = ("xla", "tpu", "hpu", "torch_tpu")
     parser.addoption("--device", default="xla", choices=names, help="the accelerator for tests/conformance")
     parser.addoption("--hardware", action="store_true", help="use the real device instead of its stand-in")
+    parser.addoption("--mesh", action="store_true", help="run tests/mesh, which puts the process in SPMD mode for good")
+
+
+def pytest_ignore_collect(collection_path, config):
+    return True if collection_path.name == "mesh" and not config.getoption("mesh") else None
 
 
 def pytest_configure(config):
@@ -23,6 +28,8 @@ def pytest_configure(config):
         return
     # No test may ask the metadata host.
     os.environ.update(TPU_SKIP_MDS_QUERY="1", TPU_ACCELERATOR_TYPE="none", PJRT_DEVICE="CPU")
+    if config.getoption("mesh"):
+        os.environ["CPU_NUM_DEVICES"] = "4"
     if (vendor := STAND_INS / f"for_{config.getoption('device')}").is_dir():
         sys.path[:0] = folders = [str(vendor), str(STAND_INS)]
         os.environ["PYTHONPATH"] = os.pathsep.join(folders)

@@ -88,7 +88,7 @@ def test_devices(capsys):
         "memory_is_hosts": True,
     }
     main(["devices"])
-    assert "xla   usable: 1 x CPU" in capsys.readouterr().out
+    assert "xla        usable: 1 x CPU" in capsys.readouterr().out
 
 
 @xla

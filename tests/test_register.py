@@ -26,6 +26,14 @@ def test_lightnings_own_spelling():
                 made = front_end(**options)
                 assert type(made.strategy) is ours.SingleDeviceXLAStrategy, options
                 assert (type(made.accelerator), made.strategy.root_device.index) == (sparkgap.XLAAccelerator, index)
+            for options, sharding in (
+                ({"accelerator": "xla"}, "data"),
+                ({"accelerator": "xla", "devices": 4}, "data"),
+                ({"strategy": "xla"}, "data"),
+                ({"accelerator": "xla", "strategy": "xla_fsdp", "devices": -1}, "fsdp"),
+            ):
+                made = front_end(**options).strategy
+                assert (type(made), made.sharding) == (ours.XLAStrategy, sharding), options
             for options in ({}, {"accelerator": "cpu"}, {"accelerator": "cpu", "devices": 2, "strategy": "ddp"}):
                 made = front_end(**options)
                 assert type(made.strategy).__module__.startswith("lightning.")
@@ -40,9 +48,11 @@ def test_lightnings_own_spelling():
         expected = fit(Net, "cpu").observed()
         assert_same(fit(Net, accelerator="xla", devices=1).observed(), expected, 2e-5)
         with pytest.warns(UserWarning, match="Only xla:0 of the 4 XLA devices will be used"):
-            run = fit(Net, accelerator="xla", devices=-1)
+            run = fit(Net, strategy="single_xla", devices=-1)
         assert_same(run.observed(), expected, 2e-5)
         assert run.steps == (12, 0)
+        with pytest.raises(RuntimeError, match="has used a single XLA device.*start a new process"):
+            fit(Net, accelerator="xla", devices=4)
         """,
         CPU_NUM_DEVICES="4",
     )
@@ -74,6 +84,9 @@ def test_auto_picks_a_chip_in_packages_that_are_imported_later():
                 assert type(made.strategy) is ours.SingleDeviceXLAStrategy
                 assert type(made.accelerator) is ours.TPUAccelerator
             assert front_end(accelerator="cpu").strategy.root_device.type == "cpu"
+        tpu.num_available_chips = lambda: 4
+        for options in ({}, {"accelerator": "tpu", "devices": 4}, {"strategy": sparkgap.auto_strategy()}):
+            assert type(lightning.Trainer(**options).strategy) is sparkgap.XLAStrategy
         assert not torch_xla._XLAC._xla_runtime_is_initialized()
         """,
         PJRT_DEVICE="TPU",

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
         XLAAccelerator,
         XLACheckpointIO,
         XLAPrecision,
+        XLAStrategy,
         auto_strategy,
     )
 
@@ -35,6 +36,7 @@ __all__ = [
     "XLAAccelerator",
     "XLACheckpointIO",
     "XLAPrecision",
+    "XLAStrategy",
     "auto_strategy",
     "register",
 ]

@@ -1,5 +1,6 @@
 """Every private name of torch that sparkgap uses, but for Dynamo's. tests/test_contracts.py pins their behaviour."""
 
+import copy
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -99,3 +100,12 @@ def scoped_kernels() -> Iterator[torch.library.Library]:
 
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1  # type: ignore[attr-defined]
+
+
+def with_batch_sampler(loader: Any, batch_sampler: Any, growth: int) -> Any:
+    """Copy a DataLoader, whatever its class takes as arguments. The new batches are `growth` times as large."""
+    result = copy.copy(loader)
+    vars(result).update(
+        batch_sampler=batch_sampler, batch_size=loader.batch_size and loader.batch_size * growth, _iterator=None
+    )
+    return result

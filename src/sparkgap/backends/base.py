@@ -2,13 +2,17 @@
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
-from typing import ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 TensorFunction = Callable[[Sequence[Tensor]], Sequence[Tensor | None]]
 """Takes tensors, may change them in place, and returns tensors."""
+
+
+Spec = tuple[tuple[str, ...], ...]
+"""For each dimension of a tensor, the axes of the mesh over which it is split."""
 
 
 class HostRoundTrip(Exception):
@@ -56,6 +60,9 @@ class Device(Protocol):
     def upload(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Copy host tensors to the device, in one call where it can."""
 
+    def upload_like(self, tensors: Sequence[Tensor], model: Tensor) -> list[Tensor]:
+        """Upload tensors of `model`'s shape, so that they lie on the devices as it does."""
+
     def download(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Copy device tensors to the host, in one call where it can."""
 
@@ -88,6 +95,12 @@ class Runtime(Device, Protocol):
     def upload_ahead(self, tensors: Sequence[Tensor], likely: Sequence[Tensor]) -> list[Tensor]:
         """Upload `tensors`, and in the same call the host values that the next program is likely to be given."""
 
+    def is_whole(self, tensor: Tensor) -> bool:
+        """Whether each device holds all of the tensor."""
+
+    def laid_out_like(self, tensor: Tensor, model: Tensor) -> Tensor:
+        """Return an equal tensor that will lie on the devices as `model` does."""
+
     def expect_reads(self, tensors: Sequence[Tensor]) -> None:
         """Have the first read of any of these small tensors fetch them all. This replaces the previous call's."""
 
@@ -112,6 +125,22 @@ class Runtime(Device, Protocol):
         Calling the result has the effect of calling `function`; it uploads host tensors that it is given. Inputs that
         change in place donate their buffers, except at the positions in `keep`.
         """
+
+
+class MeshRuntime(Runtime, Protocol):
+    """Many devices, on one host or several, which appear as one."""
+
+    def upload_as(self, tensors: Sequence[Tensor], specs: Sequence[Spec]) -> list[Tensor]:
+        """Send each device its shards of host tensors."""
+
+    def upload_parts(self, tensors: Sequence[Tensor], axis: str) -> list[Tensor] | None:
+        """Make tensors that are split over `axis`, given this host's rows. None if its devices need other rows."""
+
+    def spread(self, batch: Any) -> Any:
+        """Split the tensors of a batch of any structure, on the host or not, over the devices."""
+
+    def save_planner(self) -> Any:
+        """For torch.distributed.checkpoint."""
 
 
 class Backend(Protocol):

@@ -91,6 +91,9 @@ class EagerBackend(ABC):
     def upload(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         return [tensor.detach().to(self.device) for tensor in tensors]
 
+    def upload_like(self, tensors: Sequence[Tensor], model: Tensor) -> list[Tensor]:
+        return self.upload(tensors)
+
     def download(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         return [tensor.detach().cpu() for tensor in tensors]
 

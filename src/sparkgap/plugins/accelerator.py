@@ -71,7 +71,7 @@ class DeviceAccelerator(NamesItsImport, Accelerator):
             try:
                 cls.backend.require()
             except (ImportError, RuntimeError) as error:
-                raise MisconfigurationException(f"`{cls.__name__}` can not run on your system. {error}") from error
+                raise MisconfigurationException(f"`{cls.__name__}` is not available. {error}") from error
         return False
 
     @classmethod

@@ -11,7 +11,7 @@ from typing_extensions import override
 
 from sparkgap.storage import write_atomically
 
-from . import placement
+from . import placement, sharded_checkpoint
 from .mixing import NamesItsImport
 from .namespace import FOR_FABRIC, FOR_TRAINER, TorchCheckpointIO
 
@@ -46,6 +46,8 @@ class XLACheckpointIO(NamesItsImport, TorchCheckpointIO):
     def load_checkpoint(
         self, path: str | Path, map_location: Any = "cpu", weights_only: bool | None = None
     ) -> dict[str, Any]:
+        if sharded_checkpoint.is_directory(str(path)):
+            return sharded_checkpoint.load(str(path), weights_only)
         try:
             return super().load_checkpoint(path, map_location, weights_only)
         except Exception as error:

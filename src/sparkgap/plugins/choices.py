@@ -48,7 +48,7 @@ class Choices:
         for strategy_class in pair:
             if name in strategy_class.names():
                 return _make(strategy_class, accelerator, strategy_class.names()[name]), "auto"
-        names = " or ".join(dict.fromkeys(repr(strategy_class.strategy_name) for strategy_class in pair))
+        names = " or ".join(repr(strategy_class.strategy_name) for strategy_class in pair)
         raise ValueError(
             f"strategy={strategy!r} cannot drive sparkgap's {accelerator.name()!r} accelerator. "
             f"Pass strategy={names}, or leave the strategy out."

@@ -15,6 +15,8 @@ from unittest import mock
 from torch import Tensor
 from torch.optim import Optimizer
 
+from sparkgap import torch_private
+
 from .namespace import IMPORTS, LightningModule, SIGTERMException, Trainer, fabric, pytorch
 
 Closure = pytorch.loops.optimization.automatic.Closure
@@ -197,6 +199,21 @@ class WithoutDeviceIds:
 
     def adapt_launcher(self) -> None:
         raise NotImplementedError
+
+
+def noting_indices(loader: Any, change: Callable[[Any], Any]) -> Any:
+    """Pass a loader through `change`. One for predict still records the indices of the batches that it then gives."""
+    recorder = import_module(f"{pytorch.__name__}.overrides.distributed")._IndexBatchSamplerWrapper
+    if not isinstance(getattr(loader, "batch_sampler", None), recorder):
+        return change(loader)
+    changed = change(torch_private.with_batch_sampler(loader, loader.batch_sampler._batch_sampler, 1))
+    inner = getattr(changed, "__wrapped__", changed)
+    vars(inner)["batch_sampler"] = recorder(inner.batch_sampler)
+    return changed
+
+
+def splits_loaders(trainer: Trainer) -> bool:
+    return trainer._accelerator_connector.use_distributed_sampler
 
 
 def training_loaders(trainer: Trainer) -> list[Any]:

@@ -38,6 +38,7 @@ ClusterEnvironment = fabric.plugins.ClusterEnvironment
 Fabric = fabric.Fabric
 FabricAccelerator = fabric.accelerators.Accelerator
 FabricDDPStrategy = fabric.strategies.DDPStrategy
+FabricParallelStrategy = fabric.strategies.ParallelStrategy
 FabricPrecision = fabric.plugins.Precision
 FabricSingleDeviceStrategy = fabric.strategies.SingleDeviceStrategy
 FabricStrategy = fabric.strategies.Strategy
@@ -50,3 +51,7 @@ SIGTERMException = pytorch.utilities.exceptions.SIGTERMException
 rank_zero_info = pytorch.utilities.rank_zero_info
 rank_zero_warn = pytorch.utilities.rank_zero_warn
 reset_seed = fabric.utilities.seed.reset_seed
+
+
+def set_rank(rank: int) -> None:
+    fabric.utilities.rank_zero_only.rank = pytorch.utilities.rank_zero_only.rank = rank  # type: ignore[attr-defined]

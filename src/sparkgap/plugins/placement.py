@@ -21,18 +21,32 @@ _Transfer = Callable[[Sequence[Tensor]], list[Tensor]]
 _CHUNK_BYTES = 2**25
 
 
-def to_device(module: Module, target: Device) -> None:
+def to_device(module: Module, target: Device, upload: _Transfer | None = None) -> None:
     _warn_of_overlaps(module)
-    _move(module, "cpu", partial(_upload_once, upload=target.upload))
+    _move(module, "cpu", partial(_upload_once, upload=upload or target.upload))
     module.to(target.device)
 
 
-def state_to_device(optimizer: Optimizer, target: Device) -> None:
-    for parameter, state in optimizer.state.items():
-        # Optimizers keep their step counts on the host.
-        names = [name for name, value in state.items() if isinstance(value, Tensor) and value.is_cpu and name != "step"]
-        if names and parameter.device == target.device:
-            state.update(zip(names, target.upload([state[name] for name in names]), strict=True))
+def state_to_device(state: dict[Any, Any], parameter: Tensor, target: Device) -> None:
+    """Move an optimizer's state for one parameter, but for the step count, which optimizers keep on the host."""
+    for name, value in state.items() if parameter.device == target.device else ():
+        if isinstance(value, Tensor) and value.is_cpu and name != "step":
+            is_alike = value.shape == parameter.shape
+            (state[name],) = target.upload_like([value], parameter) if is_alike else target.upload([value])
+
+
+def saved_state_to_device(saved: dict[str, Any], optimizer: Optimizer, target: Device) -> dict[str, Any]:
+    """Prepare a state dict for loading, which would otherwise put the whole of it on every device."""
+    numbers = [number for group in saved.get("param_groups", ()) for number in group["params"]]
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    if len(numbers) != len(parameters) or not isinstance(saved.get("state"), dict):
+        return saved
+    states = dict(saved["state"])
+    for number, parameter in zip(numbers, parameters, strict=True):
+        if isinstance(states.get(number), dict):
+            states[number] = dict(states[number])
+            state_to_device(states[number], parameter, target)
+    return {**saved, "state": states}
 
 
 def to_host(module: Module, optimizers: Iterable[Optimizer], target: Device) -> None:
@@ -44,11 +58,11 @@ def to_host(module: Module, optimizers: Iterable[Optimizer], target: Device) -> 
             optimizer.state.update(host_copy({key: optimizer.state[key] for key in chunk}, target.download))
 
 
-def host_copy(data: Any, download: _Transfer) -> Any:
+def host_copy(data: Any, download: _Transfer, only: Callable[[Tensor], bool] = lambda _: True) -> Any:
     """Return nested collections with their device tensors replaced by CPU copies, fetched together."""
     found: list[Tensor] = []
     map_tensors(data, lambda tensor: found.append(tensor) or tensor)  # type: ignore[func-returns-value]
-    copies = _download_once([tensor for tensor in found if not (tensor.is_cpu or tensor.is_meta)], download)
+    copies = _download_once([t for t in found if not (t.is_cpu or t.is_meta) and only(t)], download)
     return map_tensors(data, lambda tensor: copies.get(id(tensor), tensor))
 
 

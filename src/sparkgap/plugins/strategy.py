@@ -1,7 +1,10 @@
 """What all strategies have in common, on any device and for Trainer or Fabric."""
 
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, ClassVar, TypeVar
+
+from torch.nn import Module
 
 from sparkgap.backends.base import Device
 
@@ -45,7 +48,9 @@ class DeviceStrategy(NamesItsImport):
 
     @classmethod
     def register_strategies(cls, strategy_registry: Any) -> None:
-        strategy_registry.register(cls.strategy_name, cls, description=cls.__name__, override=True)
+        for name, arguments in cls.names().items():
+            if not name.startswith("ddp"):  # Those stay Lightning's, for other accelerators.
+                strategy_registry.register(name, cls, description=cls.__name__, override=True, **arguments)
 
     @property
     def accelerator(self) -> Any:
@@ -116,6 +121,9 @@ class DeviceStrategy(NamesItsImport):
     def _start(self) -> Device:
         return self._device or self._for_this_run("_device", self._open())
 
+    def _place(self, module: Module) -> None:
+        placement.to_device(module, self._start())
+
     def _last_device(self) -> Device | None:
         """The device whose generator a checkpoint after teardown should hold."""
         return None
@@ -133,6 +141,11 @@ class DeviceStrategy(NamesItsImport):
 
     def _of_all_ranks(self, value: _T) -> list[_T]:
         return [value]
+
+    def _write(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any) -> None:
+        checkpoint = self._on_host(checkpoint)
+        if self.is_global_zero:  # type: ignore[attr-defined]
+            self.checkpoint_io.save_checkpoint(checkpoint, path, storage_options=storage_options)
 
     def _on_host(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         """A wrapper may write from another thread, by when the device's tensors have changed."""

@@ -130,7 +130,7 @@ class OneXLADevice(OnXLA):
         index = devices[0].index if devices else 0
         if self._chosen_index is None:
             self._root_device = torch.device("xla", index)
-            self._warn_of_idle_devices(len(devices), "XLA devices", "or one index such as devices=[1]")
+            self._warn_of_idle_devices(len(devices), "XLA devices", "or use XLAStrategy")
         elif index not in (0, self._chosen_index):
             raise MisconfigurationException(
                 f"The strategy has device={self._chosen_index}, which contradicts devices=[{index}]. Pass only one."

@@ -250,7 +250,10 @@ class Engine:
             return [*values]
         loss = values[objective.slot] / objective.divisor
         found = torch.autograd.grad(loss, [inputs[position] for position in trainable], allow_unused=True)
-        grads: dict[int, Tensor] = dict(zip(trainable, found, strict=True))
+        grads: dict[int, Any] = {
+            position: grad if grad is None else self._runtime.laid_out_like(grad, inputs[position])
+            for position, grad in zip(trainable, found, strict=True)
+        }
         part_grads: list[Tensor] = []
         if fusion:
             # Results are taken first, as the update would otherwise show through any that is a view of a weight.

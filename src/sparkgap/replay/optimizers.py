@@ -135,6 +135,7 @@ class Planner:
     def _pack(self, update: Update, rule: Rule, parameters: list[Tensor]) -> _Packed:
         dtype = parameters[0].dtype
         members = [p for p in parameters if 0 < p.numel() <= packs.MAX_ELEMENTS and p.dtype == dtype]
+        members = list(filter(self._runtime.is_whole, members))
         if len(members) < 2:
             return _Packed()
         states = [update.optimizer.state.get(member) or {} for member in members]
@@ -167,7 +168,9 @@ class Planner:
             return 1
         state = update.new_state.get(parameter) or update.optimizer.state.get(parameter) or {}
         if _is_new(rule, state):
-            zeros = self._runtime.upload([_zeros(parameter.shape, parameter.dtype)] * len(rule.state_names))
+            zeros = self._runtime.upload_like(
+                [_zeros(parameter.shape, parameter.dtype)] * len(rule.state_names), parameter
+            )
             state = update.new_state[parameter] = {_STEP: _zeros([], torch.float32)} if type(rule) is AdamRule else {}
             state.update(zip(rule.state_names, zeros, strict=True))
         elif not _is_regular(rule, parameter, state):

@@ -1,14 +1,18 @@
 """Find and count XLA devices without claiming one."""
 
+import functools
 import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, ClassVar
 
 import psutil
 import torch
 
-from sparkgap.backends.base import Memory, Runtime
+from sparkgap.backends.base import Memory, MeshRuntime, Runtime, Spec
 from sparkgap.backends.xla import loader
+from sparkgap.hosts import Hosts
 
 _DTYPE_SWITCHES = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16", "XLA_USE_F16", "XLA_USE_FP16", "XLA_DOWNCAST_FP16")
 
@@ -52,9 +56,38 @@ class XLABackend:
 
         if private.runtime.is_spmd():
             raise RuntimeError(
-                "This process uses torch_xla's SPMD mode, in which one device cannot be addressed. "
-                "Remove the call to use_spmd() and unset XLA_USE_SPMD, or train in a new process."
+                "This process uses torch_xla's SPMD mode, as XLAStrategy does, and in it one device cannot be "
+                "addressed. Use XLAStrategy(split_batches=True), which keeps the batch size, or start a new process."
             )
+
+    def require_mesh(self) -> None:
+        self.require()
+        from sparkgap.backends.xla import private
+
+        if private.is_mode_fixed() and not private.runtime.is_spmd():
+            raise RuntimeError(
+                "This process has used a single XLA device, and torch_xla cannot change to all of them afterwards. "
+                "Use XLAStrategy for the earlier run too, or start a new process (in a notebook, restart the kernel)."
+            )
+
+    def join_hosts(self) -> tuple[Hosts, int]:
+        """Start the runtime in SPMD mode. Returns its hosts, and the number of devices on all of them."""
+        self.require_mesh()
+        from sparkgap.backends.xla import cache, private
+
+        if not private.runtime_is_started():
+            _drop_kaggles_presets()
+            cache.use_persistent_cache()
+        if not private.runtime.is_spmd():
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                private.runtime.use_spmd()
+        return _hosts(), int(private.runtime.global_runtime_device_count())
+
+    def start_mesh(self, mesh: Mapping[str, int], batch_spec: Callable[[Sequence[int]], Spec]) -> MeshRuntime:
+        from sparkgap.backends.xla.mesh import XLAMeshRuntime
+
+        return XLAMeshRuntime(mesh, batch_spec)
 
     def count(self) -> int:
         try:
@@ -126,6 +159,21 @@ class TPUBackend(XLABackend):
         from sparkgap.backends.xla import private
 
         return super()._count() if self.kind() == "TPU" else private.tpu_devices()
+
+
+@functools.cache
+def _hosts() -> Hosts:
+    from sparkgap.backends.xla import private
+
+    index, count = private.runtime.process_index(), private.runtime.process_count()
+    return Hosts(index, count, private.host_store() if count > 1 else None)
+
+
+def _drop_kaggles_presets() -> None:
+    """They describe a launch that is not ours, and make libtpu fail as it starts."""
+    if os.environ.get("TPU_PROCESS_ADDRESSES") == "local":
+        del os.environ["TPU_PROCESS_ADDRESSES"]
+        os.environ.pop("CLOUD_TPU_TASK_ID", None)
 
 
 def _is_on(name: str) -> bool:

@@ -3,6 +3,8 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
 from unittest import mock
 
 import torch
@@ -26,6 +28,14 @@ refresh_views = _C._check_tensor_need_materialization
 replace = _C._replace_xla_tensor
 """Point a tensor at another one's data. Its views do not notice."""
 run_cached = _C._run_cached_graph
+sharding_names = _C._get_xla_sharding_specs
+"""Strings that are equal for equal layouts."""
+sharding_of = _C._get_xla_op_sharding
+place = _C._xla_mark_sharding
+"""Split a tensor, whose data may still be on the host."""
+constrain = _C._xla_annotate_custom_sharding
+"""Record that a value is to lie in a given layout."""
+from_shards = _C._global_tensor_from_cpu_shards
 SEED_ID: int = _C._get_seed_info_id()
 
 
@@ -107,12 +117,54 @@ def matmul_precision(name: str) -> Iterator[None]:
         _C._xla_set_mat_mul_precision(previous)
 
 
-def upload(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
-    return list(_C._xla_tensors_from_aten(tensors, [str(device)] * len(tensors)))
+def upload(tensors: Sequence[Tensor], device: torch.device, shardings: Sequence[Any] | None = None) -> list[Tensor]:
+    return list(_C._xla_tensors_from_aten(tensors, [str(device)] * len(tensors), shardings))
 
 
 def download(tensors: Sequence[Tensor]) -> list[Tensor]:
-    return list(_C._xla_get_cpu_tensors(tensors))
+    local = [index for index, tensor in enumerate(tensors) if has_local_shards(tensor)] if runtime.is_spmd() else []
+    if not local:
+        return list(_C._xla_get_cpu_tensors(tensors))
+    # torch_xla would compile a program for each split tensor, to put the whole of it on every device first.
+    split = [tensors[index] for index in local]
+    found = zip(split, _C._get_local_shards(split), _C._get_local_shard_replica_and_indices(split), strict=True)
+    copies = dict(zip(local, (_assemble(*each) for each in found), strict=True))
+    others = iter(_C._xla_get_cpu_tensors([tensor for index, tensor in enumerate(tensors) if index not in copies]))
+    return [copies[index] if index in copies else next(others) for index in range(len(tensors))]
+
+
+def _assemble(like: Tensor, shards: Sequence[tuple[Tensor, str]], places: Sequence[tuple[int, Any]]) -> Tensor:
+    whole = torch.empty(like.shape, dtype=like.dtype, device="cpu")
+    for (shard, _), (replica, slices) in zip(shards, places, strict=True):
+        if replica == 0:
+            whole[tuple(slices)] = shard[tuple(slice(part.stop - part.start) for part in slices)]
+    return whole
+
+
+def is_split(tensor: Tensor) -> bool:
+    return not tensor.is_cpu and _C._get_xla_sharding_spec(tensor).startswith("{devices")
+
+
+def has_local_shards(tensor: Tensor) -> bool:
+    """Whether the tensor is split, computed, and all on this host."""
+    return not any(refresh_views([tensor])) and is_split(tensor) and runtime.process_count() == 1
+
+
+def buffer_id(tensor: Tensor) -> int:
+    """The id under which a computed tensor is a parameter of a graph."""
+    ((identifier, _),) = graph_inputs([tensor])
+    return identifier
+
+
+def is_mode_fixed() -> bool:
+    """Whether torch_xla has settled on SPMD mode or against it, as it does on first use."""
+    return bool(_C._xla_get_spmd_config_is_locked())
+
+
+def host_store() -> Any:
+    """Meet the runtime's other processes, and return a key-value store that all of them share."""
+    import_module("torch_xla.distributed.xla_backend")
+    return next(torch.distributed.rendezvous("xla://"))[0]
 
 
 def graph_inputs(outputs: Sequence[Tensor]) -> list[tuple[int, Tensor]]:

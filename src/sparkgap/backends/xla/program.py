@@ -68,12 +68,13 @@ class XLAProgram:
 
     def _compile(self, inputs: Sequence[Tensor]) -> None:
         with self._runtime.scratch_graph():
-            placeholders = [self._runtime.placeholder(tensor.shape, tensor.dtype) for tensor in inputs]
-            positions = {private.tensor_id(tensor): position for position, tensor in enumerate(placeholders)}
+            placeholders, identifiers = self._stand_ins(inputs)
+            positions = {identifier: position for position, identifier in enumerate(identifiers)}
             outputs, self._mutated, originals = _trace(self._function, placeholders)
             self._returned = [output is not None for output in outputs]
             # torch_xla drops a result that repeats another or an input, unless it is a clone.
-            results = [placeholders[position] for position in self._mutated] + [o for o in outputs if o is not None]
+            results = [self._new_value(placeholders[position], position) for position in self._mutated]
+            results += [output for output in outputs if output is not None]
             results = [result.detach().clone() for result in results]
             order = _pairing_order(results, self._mutated, positions)
             results = [results[index] for index in order]
@@ -99,6 +100,14 @@ class XLAProgram:
             self._from_host = sorted(on_host)
             donors = [originals[position] for position in self._donated]
             self._key = private.compile_graph(results, donors) if results else None
+
+    def _stand_ins(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[int]]:
+        """Return the tensors to trace on, and the id under which each will be a parameter of the graph."""
+        placeholders = [self._runtime.placeholder(tensor.shape, tensor.dtype) for tensor in inputs]
+        return placeholders, list(map(private.tensor_id, placeholders))
+
+    def _new_value(self, tensor: Tensor, position: int) -> Tensor:
+        return tensor
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor | None]:
         if self._key is None:

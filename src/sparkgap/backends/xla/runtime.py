@@ -31,7 +31,7 @@ class XLARuntime:
 
     def __init__(self, index: int) -> None:
         cache.use_persistent_cache()
-        devices = torch_xla.devices()
+        devices = [torch_xla.device()] if private.runtime.is_spmd() else torch_xla.devices()
         if index >= len(devices):
             raise RuntimeError(
                 f"xla:{index} does not exist: the runtime gave this process {len(devices)} device(s). "
@@ -122,9 +122,21 @@ class XLARuntime:
 
     def upload_ahead(self, tensors: Sequence[Tensor], likely: Sequence[Tensor]) -> list[Tensor]:
         likely = [*likely, *self.seeds.foresee(self.last_program.draws if self.last_program else ())]
-        uploaded = self.upload([*tensors, *likely])
+        uploaded = self._upload_batch(tensors, likely)
         self._ahead = list(zip(likely, uploaded[len(tensors) :], strict=True))
         return uploaded[: len(tensors)]
+
+    def _upload_batch(self, tensors: Sequence[Tensor], others: Sequence[Tensor]) -> list[Tensor]:
+        return self.upload([*tensors, *others])
+
+    def upload_like(self, tensors: Sequence[Tensor], model: Tensor) -> list[Tensor]:
+        return self.upload(tensors)
+
+    def is_whole(self, tensor: Tensor) -> bool:
+        return True
+
+    def laid_out_like(self, tensor: Tensor, model: Tensor) -> Tensor:
+        return tensor
 
     def on_device(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Return device copies of host tensors, taken from the last `upload_ahead` where it guessed right."""

@@ -9,7 +9,7 @@ from .choices import auto_strategy
 from .eager import HPUDDPStrategy, SingleHPUStrategy, SingleTorchTPUStrategy, TorchTPUDDPStrategy
 from .precision import XLAPrecision
 from .replayed import replay
-from .xla import SingleDeviceXLAStrategy
+from .xla import SingleDeviceXLAStrategy, XLAStrategy
 
 __all__ = [
     "HPUAccelerator",
@@ -24,6 +24,7 @@ __all__ = [
     "XLAAccelerator",
     "XLACheckpointIO",
     "XLAPrecision",
+    "XLAStrategy",
     "auto_strategy",
     "register",
     "replay",

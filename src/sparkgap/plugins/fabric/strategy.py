@@ -18,8 +18,6 @@ from ..strategy import DeviceStrategy
 class LoopStrategy(DeviceStrategy, FabricStrategy):
     exported_by = (FOR_FABRIC,)
     _precision_attribute = "precision"
-    global_rank: int
-    world_size: int
 
     @property
     @override
@@ -45,12 +43,13 @@ class LoopStrategy(DeviceStrategy, FabricStrategy):
 
     @override
     def module_to_device(self, module: Module) -> None:
-        placement.to_device(module, self._start())
+        self._place(module)
 
     @override
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
         # State that was loaded or built before `setup` is still on the host.
-        placement.state_to_device(optimizer, self._start())
+        for parameter, state in optimizer.state.items():
+            placement.state_to_device(state, parameter, self._start())
         return optimizer
 
     @override
@@ -61,11 +60,12 @@ class LoopStrategy(DeviceStrategy, FabricStrategy):
         storage_options: Any = None,
         filter: dict[str, Callable[[str, Any], bool]] | None = None,
     ) -> None:
-        checkpoint = self._on_host(lightning_private.fabric_checkpoint(self, state, filter))
+        if self._device:
+            self._device.cut()  # Work that is waiting may draw random numbers.
+        checkpoint = lightning_private.fabric_checkpoint(self, state, filter)
         if _is_resumable(state):
             checkpoint[random_state.KEY] = random_state.combine(self._of_all_ranks(random_state.capture(self._device)))
-        if self.is_global_zero:
-            self.checkpoint_io.save_checkpoint(checkpoint, path, storage_options)
+        self._write(checkpoint, path, storage_options)
 
     @override
     def load_checkpoint(
@@ -74,7 +74,8 @@ class LoopStrategy(DeviceStrategy, FabricStrategy):
         remainder = super().load_checkpoint(path, state, strict, weights_only)
         if self._device:
             self._device.cut()
-        if _is_resumable(state) and (entry := random_state.read(remainder, self.global_rank, self.world_size)):
+        place = self.global_rank, self.world_size  # type: ignore[attr-defined]
+        if _is_resumable(state) and (entry := random_state.read(remainder, *place)):
             random_state.restore(entry, self._start())
         if state:
             remainder.pop(random_state.KEY, None)

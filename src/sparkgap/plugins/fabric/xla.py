@@ -1,15 +1,19 @@
 """The Fabric strategies for XLA devices."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from torch.nn import Module
+from torch.optim import Optimizer
 from typing_extensions import override
 
 from sparkgap.backends.base import Runtime
 
-from ..namespace import FabricSingleDeviceStrategy
+from .. import placement
+from ..namespace import FabricParallelStrategy, FabricSingleDeviceStrategy
+from ..spmd import OnXLAMesh, Uploading
 from ..xla import OneXLADevice, OnXLA
 from .precision import XLAPrecision
 from .steps import FabricSteps
@@ -54,3 +58,32 @@ class SingleDeviceXLAStrategy(OneXLADevice, CuttingStrategy, FabricSingleDeviceS
 
     The arguments are those of the Trainer's strategy, with `precision` for `precision_plugin`, as Fabric names it.
     """
+
+
+class XLAStrategy(OnXLAMesh, CuttingStrategy, FabricParallelStrategy):
+    """Run a Fabric loop on all XLA devices of a host or a pod.
+
+    The arguments are those of the Trainer's strategy, with `precision` for `precision_plugin`, as Fabric names it.
+    """
+
+    @override
+    def process_dataloader(self, dataloader: Any) -> Any:
+        loader = self._global_loader(dataloader, may_split=True, may_upload=True, is_training=True)
+        return Uploading(loader, self._started_mesh()[0])
+
+    @override
+    def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        return tensor
+
+    @override
+    def load_checkpoint(
+        self, path: str | Path, state: Any = None, strict: bool = True, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        def shard(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+            return placement.saved_state_to_device(saved, optimizer, self._start())
+
+        with ExitStack() as stack:
+            for value in state.values() if isinstance(state, dict) else [state]:
+                if isinstance(value, Optimizer):
+                    stack.callback(value.register_load_state_dict_pre_hook(shard).remove)
+            return super().load_checkpoint(path, state, strict, weights_only)

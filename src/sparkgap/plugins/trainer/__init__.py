@@ -8,7 +8,7 @@ from ..checkpoint_io import XLACheckpointIO
 from .choices import auto_strategy
 from .eager import HPUDDPStrategy, SingleHPUStrategy, SingleTorchTPUStrategy, TorchTPUDDPStrategy
 from .precision import XLAPrecision
-from .xla import SingleDeviceXLAStrategy
+from .xla import SingleDeviceXLAStrategy, XLAStrategy
 
 __all__ = [
     "HPUAccelerator",
@@ -23,6 +23,7 @@ __all__ = [
     "XLAAccelerator",
     "XLACheckpointIO",
     "XLAPrecision",
+    "XLAStrategy",
     "auto_strategy",
     "register",
 ]

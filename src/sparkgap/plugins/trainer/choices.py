@@ -3,10 +3,10 @@
 from ..choices import Choices
 from ..namespace import Strategy
 from .eager import HPUDDPStrategy, SingleHPUStrategy, SingleTorchTPUStrategy, TorchTPUDDPStrategy
-from .xla import SingleDeviceXLAStrategy
+from .xla import SingleDeviceXLAStrategy, XLAStrategy
 
 CHOICES = Choices(
-    (SingleDeviceXLAStrategy, SingleDeviceXLAStrategy),
+    (SingleDeviceXLAStrategy, XLAStrategy),
     (SingleHPUStrategy, HPUDDPStrategy),
     (SingleTorchTPUStrategy, TorchTPUDDPStrategy),
 )

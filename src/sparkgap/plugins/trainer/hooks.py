@@ -45,6 +45,12 @@ def batch_transfer(trainer: Trainer) -> Callable[..., Any] | None:
     return _override([lightning_private.transfer_hook_owner(trainer)], LightningModule, ("transfer_batch_to_device",))
 
 
+def before_transfer(trainer: Trainer) -> Callable[..., Any] | None:
+    """Code that expects to see a batch on the host."""
+    owners = filter(None, [trainer.lightning_module, trainer.datamodule])  # type: ignore[attr-defined]
+    return batch_transfer(trainer) or _override(owners, LightningModule, ("on_before_batch_transfer",))
+
+
 def _override(owners: Iterable[Any], base: type, names: Iterable[str]) -> Callable[..., Any] | None:
     for owner in owners:
         for name in names:

@@ -51,7 +51,7 @@ class TrainerStrategy(DeviceStrategy, Strategy):
     @override
     def model_to_device(self) -> None:
         assert self.model is not None
-        placement.to_device(self.model, self._start())
+        self._place(self.model)
 
     @override
     @contextmanager
@@ -70,12 +70,13 @@ class TrainerStrategy(DeviceStrategy, Strategy):
 
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
-        checkpoint = self._on_host(checkpoint)
+        if self._device:
+            self._device.cut()  # Work that is waiting may draw random numbers.
         if "optimizer_states" in checkpoint and self.lightning_module is not None:
             entry = resume.capture(self.lightning_module.trainer, self._device or self._last_device())
             checkpoint = {**checkpoint, random_state.KEY: random_state.combine(self._of_all_ranks(entry))}
         self._for_this_run("_has_saved", self._device is not None)
-        super().save_checkpoint(checkpoint, filepath, storage_options)
+        self._write(checkpoint, filepath, storage_options)
 
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:

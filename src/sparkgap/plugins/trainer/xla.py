@@ -1,6 +1,6 @@
 """The Trainer's strategies for XLA devices."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -9,9 +9,18 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from .. import lightning_private
+from .. import lightning_private, placement
 from ..batches import upload_batch
-from ..namespace import Accelerator, CheckpointIO, Precision, SingleDeviceStrategy, Trainer, rank_zero_info
+from ..namespace import (
+    Accelerator,
+    CheckpointIO,
+    ParallelStrategy,
+    Precision,
+    SingleDeviceStrategy,
+    Trainer,
+    rank_zero_info,
+)
+from ..spmd import OnXLAMesh
 from ..xla import OneXLADevice, OnXLA
 from . import hooks, progress
 from .module_steps import EvaluationSteps
@@ -61,8 +70,11 @@ class ReplayingStrategy(OnXLA, TrainerStrategy):
         if steps:
             steps.log_previous_batch()
         if uploaded is None or module is None:
-            return super().batch_to_device(batch, device, dataloader_idx)
+            return self._transfer_by_hooks(batch, device, dataloader_idx)
         return lightning_private.after_batch_transfer(module, uploaded, dataloader_idx)
+
+    def _transfer_by_hooks(self, batch: Any, device: torch.device | None, dataloader_idx: int) -> Any:
+        return super().batch_to_device(batch, device, dataloader_idx)
 
     @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
@@ -140,3 +152,61 @@ class SingleDeviceXLAStrategy(OneXLADevice, ReplayingStrategy, SingleDeviceStrat
         replay: bool | Literal["require"] = True,
     ) -> None:
         super().__init__(device, accelerator, checkpoint_io, precision_plugin, debug, replay)
+
+
+class XLAStrategy(OnXLAMesh, ReplayingStrategy, ParallelStrategy):
+    """Train on all XLA devices of a host or a pod, with the results of one device on the global batch.
+
+    Args:
+        sharding: `"data"` keeps a copy of the model on each device. `"fsdp"` shards parameters, gradients and the
+            optimizer's state.
+        split_batches: Split each loader batch over the host's devices. By default, `batch_size` is per device.
+        mesh: The size of each axis, such as `{"data": 2, "model": 2}`. The batch is split over `"data"`.
+        rules: Patterns for parameters' names, each with the axis, or None, for each dimension.
+        replay: As for `SingleDeviceXLAStrategy`, like the arguments after `state_dict_type`.
+        state_dict_type: `"full"` saves one ordinary file, and `"sharded"` a directory of shards.
+    """
+
+    def __init__(
+        self,
+        sharding: Literal["data", "fsdp"] = "data",
+        split_batches: bool = False,
+        mesh: dict[str, int] | None = None,
+        rules: dict[str, Sequence[Any]] | None = None,
+        replay: bool | Literal["require"] = True,
+        state_dict_type: Literal["full", "sharded"] = "full",
+        accelerator: Accelerator | None = None,
+        checkpoint_io: CheckpointIO | None = None,
+        precision_plugin: Precision | None = None,
+        debug: bool = False,
+    ) -> None:
+        plugins = (accelerator, checkpoint_io, precision_plugin)
+        super().__init__(sharding, split_batches, mesh, rules, replay, state_dict_type, *plugins, debug)
+
+    @override
+    def process_dataloader(self, dataloader: object) -> object:
+        assert self.lightning_module is not None
+        trainer = self.lightning_module.trainer
+        options = (lightning_private.splits_loaders(trainer), not hooks.before_transfer(trainer), trainer.training)
+        return lightning_private.noting_indices(dataloader, lambda loader: self._global_loader(loader, *options))
+
+    @override
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        return tensor
+
+    @override
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        pairs = zip(checkpoint["optimizer_states"], self.optimizers, strict=False)
+        states = [placement.saved_state_to_device(saved, optimizer, self._start()) for saved, optimizer in pairs]
+        super().load_optimizer_state_dict({**checkpoint, "optimizer_states": states})
+
+    @override
+    def _transfer_by_hooks(self, batch: Any, device: torch.device | None, dataloader_idx: int) -> Any:
+        batch = super()._transfer_by_hooks(batch, device, dataloader_idx)
+        return self._mesh_runtime.spread(batch) if self._mesh_runtime and device is None else batch
+
+    @override
+    def _end_batch(self, next_is_batch: Callable[[], bool]) -> None:
+        if self._fitter and self.world_size > 1:
+            self._fitter.should_stop = self.reduce_boolean_decision(self._fitter.should_stop, all=False)
+        super()._end_batch(next_is_batch)

@@ -1,0 +1,154 @@
+"""All of a run's XLA devices as one, through torch_xla's SPMD mode."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from lightning_utilities import apply_to_collection
+from torch import Tensor
+from torch_xla.distributed import spmd
+
+from sparkgap.backends.base import Spec, TensorFunction
+from sparkgap.backends.xla import private, program
+from sparkgap.backends.xla.runtime import XLARuntime
+
+
+class XLAMeshRuntime(XLARuntime):
+    """Implements `MeshRuntime`. XLA partitions each program, and adds the collectives."""
+
+    def __init__(self, mesh: Mapping[str, int], batch_spec: Callable[[Sequence[int]], Spec]) -> None:
+        super().__init__(0)
+        self._batch_spec = batch_spec
+        # With each host's devices side by side, a host's rows of a batch are consecutive.
+        owners: list[Any] = [
+            device.get("process_index", 0) for device in private.runtime.global_runtime_device_attributes()
+        ]
+        self._mesh = spmd.Mesh(np.argsort(owners, kind="stable"), tuple(mesh.values()), tuple(mesh))
+        self._first_axis = next(iter(mesh))
+        self._local_count = private.runtime.addressable_runtime_device_count()
+        self._upload_specs: dict[tuple[Any, ...], Any] = {}
+
+    def upload_as(self, tensors: Sequence[Tensor], specs: Sequence[Spec]) -> list[Tensor]:
+        tensors = [tensor.detach() for tensor in tensors]
+        shardings = [self._upload_spec(*pair) for pair in zip(tensors, specs, strict=True)]
+        return self.without_recording(private.upload, tensors, self.device, shardings)
+
+    def _upload_batch(self, tensors: Sequence[Tensor], others: Sequence[Tensor]) -> list[Tensor]:
+        return self.upload_as([*tensors, *others], [self._batch_spec(t.shape) for t in tensors] + [()] * len(others))
+
+    def spread(self, batch: Any) -> Any:
+        def split(tensor: Tensor) -> Tensor:
+            spec = self._batch_spec(tensor.shape)
+            if not any(spec) or tensor.requires_grad or tensor.layout != torch.strided:
+                return tensor
+            tensor = tensor.to(self.device)
+            if self.is_whole(tensor):
+                private.place(tensor, self._mesh.get_op_sharding(_partition(spec)))
+            return tensor
+
+        return apply_to_collection(batch, Tensor, split, allow_frozen=True)
+
+    def upload_parts(self, tensors: Sequence[Tensor], axis: str) -> list[Tensor] | None:
+        hosts, ways = self._mesh.size() // self._local_count, self._mesh.mesh_shape[0]
+        own = ways // hosts
+        if self._first_axis != axis or ways % hosts or any(len(t) % own or not t.numel() for t in tensors):
+            return None
+        uploaded = []
+        for tensor in tensors:
+            pieces = tensor.chunk(own)
+            shards = [pieces[device * own // self._local_count].contiguous() for device in range(self._local_count)]
+            sharding = self._mesh.get_op_sharding((axis, *[None] * (tensor.dim() - 1)))
+            uploaded.append(private.from_shards(shards, sharding, [len(tensor) * hosts, *tensor.shape[1:]]))
+        return uploaded
+
+    def upload_like(self, tensors: Sequence[Tensor], model: Tensor) -> list[Tensor]:
+        if self.is_whole(model):
+            return self.upload(tensors)
+        uploaded = [tensor.detach().to(self.device) for tensor in tensors]  # The data waits on the host until marked.
+        for tensor in uploaded:
+            private.place(tensor, private.sharding_of(model))
+        return uploaded
+
+    def is_whole(self, tensor: Tensor) -> bool:
+        return not private.is_split(tensor)
+
+    def laid_out_like(self, tensor: Tensor, model: Tensor) -> Tensor:
+        return self.constrained(tensor, self.sharding_of(model))
+
+    def sharding_of(self, tensor: Tensor) -> Any:
+        return self._mesh.get_op_sharding(()) if self.is_whole(tensor) else private.sharding_of(tensor)
+
+    @staticmethod
+    def constrained(tensor: Tensor, sharding: Any) -> Tensor:
+        result = tensor.detach().clone()
+        private.constrain(result, sharding)
+        return result
+
+    def compile(self, function: TensorFunction, inputs: Sequence[Tensor], keep: Collection[int] = ()) -> TensorFunction:
+        return MeshProgram(self, function, inputs, keep)
+
+    def save_planner(self) -> Any:
+        from torch_xla.experimental.distributed_checkpoint import SPMDSavePlanner
+
+        return SPMDSavePlanner()
+
+    def _upload_spec(self, tensor: Tensor, spec: Spec) -> Any:
+        if not any(spec):
+            return None
+        key = (tensor.shape, tensor.dtype, spec)
+        if key not in self._upload_specs:
+            self._upload_specs[key] = spmd.ShardingSpec(self._mesh, _partition(spec)).xla_spec(tensor)
+        return self._upload_specs[key]
+
+
+class MeshProgram(program.XLAProgram):
+    """A program whose inputs lie on the mesh as they did when it was compiled, and whose results keep them so."""
+
+    _runtime: XLAMeshRuntime
+
+    def _stand_ins(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[int]]:
+        """A placeholder cannot be sharded, so these share the inputs' buffers, which tracing does not touch."""
+        runtime = self._runtime
+        stand_ins: list[Tensor] = []
+        seen = set()
+        for tensor in inputs:
+            stand_in = None if tensor.is_cpu or tensor.dim() == 0 else tensor.detach().clone()
+            # Each must be a parameter of its own, and XLA folds or shares scalars.
+            if stand_in is None or private.buffer_id(stand_in) in seen:
+                zeros = torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
+                (stand_in,) = runtime.upload([zeros]) if tensor.is_cpu else runtime.upload_like([zeros], tensor)
+            seen.add(private.buffer_id(stand_in))
+            stand_ins.append(stand_in)
+        self._shardings = [runtime.sharding_of(stand_in) for stand_in in stand_ins]
+        self._on_device = [position for position, tensor in enumerate(inputs) if not tensor.is_cpu]
+        self._names = _names([stand_ins[position] for position in self._on_device])
+        return stand_ins, list(map(private.buffer_id, stand_ins))
+
+    def _compile(self, inputs: Sequence[Tensor]) -> None:
+        private.refresh_views(inputs)
+        super()._compile(inputs)
+
+    def _new_value(self, tensor: Tensor, position: int) -> Tensor:
+        return self._runtime.constrained(tensor, self._shardings[position])
+
+    def _ready(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """A hook or an earlier program may have left an input in another layout, which XLA would misread."""
+        inputs = super()._ready(inputs)
+        names = _names([inputs[position] for position in self._on_device])
+        if names != self._names:
+            for position, name, expected in zip(self._on_device, names, self._names, strict=True):
+                if name != expected:
+                    # A reshape, since a clone of a buffer would keep its layout.
+                    moved = torch.view_copy(inputs[position].detach(), inputs[position].shape)
+                    self._runtime.fill(inputs[position], self._runtime.constrained(moved, self._shardings[position]))
+            self._runtime.cut()
+        return inputs
+
+
+def _names(tensors: Sequence[Tensor]) -> list[str]:
+    return [name or "{replicated}" for name in private.sharding_names(tensors)]
+
+
+def _partition(spec: Spec) -> tuple[Any, ...]:
+    return tuple(axes[0] if len(axes) == 1 else axes or None for axes in spec)
