@@ -5,7 +5,7 @@ NEWER := .venv-torch-2.13
 # With torch_xla installed, any Trainer() asks the cloud metadata host for a TPU unless both are set.
 NO_METADATA := TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=none
 
-.PHONY: demo test test-mesh lint bench
+.PHONY: demo test test-mesh lint bench bench-memory bench-mesh
 
 demo: .venv/installed
 	$(BIN)/sparkgap demo
@@ -30,8 +30,10 @@ lint: .venv/installed
 	$(BIN)/mypy
 
 bench: .venv/installed
-	$(NO_METADATA) $(BIN)/python benchmarks/memory.py
 	$(NO_METADATA) $(BIN)/python benchmarks/speed.py $(ARGS)
+
+bench-memory bench-mesh: bench-%: .venv/installed
+	$(NO_METADATA) $(BIN)/python benchmarks/$*.py
 
 .venv/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

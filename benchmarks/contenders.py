@@ -45,12 +45,15 @@ def stock_with_openxla(workload: Workload, tick: Tick) -> None:
     stock(workload, tick)
 
 
-def hand_written(workload: Workload, tick: Tick) -> None:
+def hand_written(workload: Workload, tick: Tick, shard: Callable[[torch.Tensor], Any] = id) -> None:
     device = torch_xla.device()
     (optimizer,), (schedule,) = workload.to(device).configure_optimizers()
     for batch in workload.train_dataloader():
         optimizer.zero_grad()
-        loss = workload.loss([tensor.to(device) for tensor in batch])
+        batch = [tensor.to(device) for tensor in batch]
+        for tensor in batch:
+            shard(tensor)
+        loss = workload.loss(batch)
         loss.backward()
         optimizer.step()
         schedule["scheduler"].step()
@@ -96,6 +99,32 @@ def program_alone(workload: Workload, tick: Tick) -> None:
         with_sparkgap(workload, lambda _: None)
 
 
+def on_mesh(sharding: str, workload: Workload, tick: Tick) -> float:
+    """Returns the share of the bytes of parameters and optimizer state that one device holds."""
+    shares = []
+
+    def measure(trainer: L.Trainer, _: Any) -> None:
+        state = [tensor for entry in trainer.optimizers[0].state.values() for tensor in entry.values() if tensor.dim()]
+        tensors = [tensor.detach() for tensor in (*workload.parameters(), *state)]
+        torch_xla._XLAC._xla_sync_multi(tensors, [], True)
+        held = sum(shards[0][0].nbytes for shards in torch_xla._XLAC._get_local_shards(tensors))
+        shares.append(held / sum(tensor.nbytes for tensor in tensors))
+
+    strategy = sparkgap.XLAStrategy(sharding, split_batches=True, replay="require")
+    _fit(workload, tick, L.pytorch.callbacks.LambdaCallback(on_train_end=measure), strategy=strategy)
+    return shares[0]
+
+
+def hand_written_on_mesh(workload: Workload, tick: Tick) -> None:
+    from torch_xla import runtime
+    from torch_xla.distributed import spmd
+
+    runtime.use_spmd()
+    count = runtime.global_runtime_device_count()
+    mesh = spmd.Mesh(list(range(count)), (count,), ("data",))
+    hand_written(workload, tick, lambda tensor: spmd.mark_sharding(tensor, mesh, ("data", None)))
+
+
 CONTENDERS = {
     "sparkgap": with_sparkgap,
     "stock": stock,
@@ -105,17 +134,22 @@ CONTENDERS = {
     "inductor": cpu_inductor,
     "program": program_alone,
 }
+ON_MESH = {
+    "mesh-hand-written": hand_written_on_mesh,
+    "mesh-data": partial(on_mesh, "data"),
+    "mesh-fsdp": partial(on_mesh, "fsdp"),
+}
 XLA_PEERS = ("stock", "openxla", "hand-written")
 
 
-def _fit(workload: Workload, tick: Tick, **options: Any) -> None:
+def _fit(workload: Workload, tick: Tick, *callbacks: L.Callback, **options: Any) -> None:
     """One epoch, without logger, bar or checkpoints."""
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.simplefilter("ignore")
     callback = L.pytorch.callbacks.LambdaCallback(on_train_batch_end=lambda _, __, outputs, *___: tick(outputs["loss"]))
     L.Trainer(
         **options,
-        callbacks=[callback],
+        callbacks=[callback, *callbacks],
         max_epochs=1,
         logger=False,
         enable_progress_bar=False,

@@ -100,7 +100,7 @@ def main() -> int:
         names, steps = PLAN[workload]
         chosen = [name for name in names if arguments.peers is None or name in (*PAIR, *arguments.peers)]
         results[workload] = timing.take_turns(chosen, workload, steps, arguments.runs)
-        for name, (step, first, tenth, peak, _) in results[workload].items():
+        for name, (step, first, tenth, peak, *_) in results[workload].items():
             gain = results[workload]["stock"].step_ms / step
             print(f"| {workload} | {name} | {step:.2f} | {gain:.1f}x | {first:.2f} | {tenth:.2f} | {peak:.0f} |")
         sys.stdout.flush()

@@ -28,6 +28,8 @@ class Figures(NamedTuple):
     tenth_step_s: float
     peak_mb: float
     loss: float
+    state_share: float
+    """The part of the parameters and the optimizer's state that one device holds."""
 
 
 def run_once(contender: str, name: str, steps: int) -> Figures:
@@ -38,10 +40,10 @@ def run_once(contender: str, name: str, steps: int) -> Figures:
         times.append(time.perf_counter())
 
     start = time.perf_counter()
-    contenders.CONTENDERS[contender](workload, tick)
+    share = {**contenders.CONTENDERS, **contenders.ON_MESH}[contender](workload, tick)
     median = statistics.median(end - begin for begin, end in pairwise(times[WARM_UP - 1 :]))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    return Figures(1000 * median, times[0] - start, times[9] - start, peak, losses[-1])
+    return Figures(1000 * median, times[0] - start, times[9] - start, peak, losses[-1], share or 1.0)
 
 
 def take_turns(names: Sequence[str], workload: str, steps: int, runs: int) -> dict[str, Figures]:

@@ -56,10 +56,8 @@ class Wrapping(ObjectProxy):
     def __bool__(self) -> bool:
         return True
 
-    @property
-    def __class__(self) -> type:  # type: ignore[misc]
-        """Lightning would look through a proxy for a list, and take its items for loaders."""
-        return type(self)
+    # Lightning would look through a proxy for a list, and take its items for loaders.
+    __class__: Any = property(type)
 
 
 class _Joining(Wrapping):

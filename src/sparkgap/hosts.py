@@ -112,15 +112,17 @@ class _OwnIndices(batching.Wrapping):
         self._self_hosts = hosts
 
     def __iter__(self) -> Iterator[list[Any]]:
-        hosts, chunks = self._self_hosts, batching.groups(self.__wrapped__, _INDICES_PER_MESSAGE)
-        for chunk in chunks if hosts.index == 0 else itertools.repeat([]):
-            if not (chunk := hosts.broadcast(chunk)):
-                return
+        hosts = self._self_hosts
+        chunks = batching.groups(self.__wrapped__ if hosts.index == 0 else (), _INDICES_PER_MESSAGE)
+        following, goes_on = next(chunks, []), True
+        # A host with no part of the last batch gets ahead of the others, so the end must take no message of its own.
+        while goes_on:
+            chunk, following = following, next(chunks, [])
+            chunk, goes_on = hosts.broadcast((chunk, bool(following)))
             for indices in chunk:
-                size = math.ceil(len(indices) / hosts.count)
-                if own := list(indices[hosts.index * size : (hosts.index + 1) * size]):
-                    yield own
-        hosts.broadcast([])
+                start, end = (math.ceil(len(indices) * i / hosts.count) for i in (hosts.index, hosts.index + 1))
+                if start < end:
+                    yield list(indices[start:end])
 
 
 class _Combined(batching.Wrapping):

@@ -41,6 +41,7 @@ def share(tensor):
     """The part of a tensor that one device holds."""
     import torch_xla
 
+    torch_xla.sync(wait=True)
     (((shard, _), *_),) = torch_xla._XLAC._get_local_shards([tensor.detach()])
     return shard.numel() / tensor.numel()
 

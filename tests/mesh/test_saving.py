@@ -74,6 +74,7 @@ def test_the_first_format_resumes_on_eight_devices():
         assert resumed.trainer.num_devices == 8 and resumed.steps == (2, 0)
         """,
         CPU_NUM_DEVICES="8",
+        XLA_USE_SPMD=None,
     )
 
 

@@ -230,8 +230,20 @@ def test_a_launch_that_the_runtime_does_not_share_is_refused(monkeypatch):
     with pytest.raises(RuntimeError, match="num_nodes=2 says that there are 2 processes, but XLA's runtime has 1"):
         trainer(strategy=sparkgap.XLAStrategy(), num_nodes=2).fit(Net())
     data = loader().dataset
-    with pytest.raises(ValueError, match="num_replicas=8.*Remove the sampler"):
+    with pytest.raises(ValueError, match=r"num_replicas=8.*Remove the sampler"):
         trainer(strategy=sparkgap.XLAStrategy()).fit(Net(), DataLoader(data, sampler=DistributedSampler(data, 8, 0)))
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(RuntimeError, match="WORLD_SIZE=2 says"):
         trainer(strategy=sparkgap.XLAStrategy()).fit(Net())
+
+
+def test_dropout_differs_between_steps_and_between_devices():
+    class Dropping(Net):
+        def loss(self, batch):
+            mask = F.dropout(torch.ones_like(batch[0]), 0.5)
+            self.seen.append(mask)
+            return super().loss((batch[0] * mask, batch[1]))
+
+    run = on_mesh(Dropping, {"replay": "require"}, rows=64, limit_val_batches=0)
+    shards = [tuple(shard.flatten().tolist()) for mask in run.module.seen for shard in mask.cpu().chunk(4)]
+    assert len(set(shards)) == 16

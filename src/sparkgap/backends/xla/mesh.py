@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch_xla.core.xla_model as xm
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 from torch_xla.distributed import spmd
@@ -98,7 +99,7 @@ class XLAMeshRuntime(XLARuntime):
             return None
         key = (tensor.shape, tensor.dtype, spec)
         if key not in self._upload_specs:
-            self._upload_specs[key] = spmd.ShardingSpec(self._mesh, _partition(spec)).xla_spec(tensor)
+            self._upload_specs[key] = private.upload_sharding(tensor, self._mesh, _partition(spec))
         return self._upload_specs[key]
 
 
@@ -110,20 +111,26 @@ class MeshProgram(program.XLAProgram):
     def _stand_ins(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[int]]:
         """A placeholder cannot be sharded, so these share the inputs' buffers, which tracing does not touch."""
         runtime = self._runtime
-        stand_ins: list[Tensor] = []
-        seen = set()
+        xm.wait_device_ops()
+        stand_ins: dict[int, Tensor] = {}
         for tensor in inputs:
-            stand_in = None if tensor.is_cpu or tensor.dim() == 0 else tensor.detach().clone()
             # Each must be a parameter of its own, and XLA folds or shares scalars.
-            if stand_in is None or private.buffer_id(stand_in) in seen:
+            if tensor.is_cpu or tensor.dim() == 0 or private.buffer_id(tensor) in stand_ins:
                 zeros = torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
-                (stand_in,) = runtime.upload([zeros]) if tensor.is_cpu else runtime.upload_like([zeros], tensor)
-            seen.add(private.buffer_id(stand_in))
-            stand_ins.append(stand_in)
-        self._shardings = [runtime.sharding_of(stand_in) for stand_in in stand_ins]
+                (tensor,) = runtime.upload_like([zeros], tensor)
+            stand_ins[private.buffer_id(tensor)] = tensor.detach().clone()
+        self._seeds: set[int] = set()
+        traced = list(stand_ins.values())
+        self._shardings = list(map(runtime.sharding_of, traced))
         self._on_device = [position for position, tensor in enumerate(inputs) if not tensor.is_cpu]
-        self._names = _names([stand_ins[position] for position in self._on_device])
-        return stand_ins, list(map(private.buffer_id, stand_ins))
+        self._names = _names([traced[position] for position in self._on_device])
+        return traced, list(stand_ins)
+
+    def _parameters_of(self, results: Sequence[Tensor]) -> list[tuple[int, Tensor]]:
+        """In SPMD mode, listing the parameters gives them new ids. So they go by their buffers."""
+        found = [(identifier, private.buffer_id(value), value) for identifier, value in private.graph_inputs(results)]
+        self._seeds |= {buffer for identifier, buffer, _ in found if identifier == private.SEED_ID}
+        return [(private.SEED_ID if buffer in self._seeds else buffer, value) for _, buffer, value in found]
 
     def _compile(self, inputs: Sequence[Tensor]) -> None:
         private.refresh_views(inputs)

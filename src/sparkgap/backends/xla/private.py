@@ -126,6 +126,7 @@ def download(tensors: Sequence[Tensor]) -> list[Tensor]:
     if not local:
         return list(_C._xla_get_cpu_tensors(tensors))
     # torch_xla would compile a program for each split tensor, to put the whole of it on every device first.
+    _C._xla_wait_device_ops([])
     split = [tensors[index] for index in local]
     found = zip(split, _C._get_local_shards(split), _C._get_local_shard_replica_and_indices(split), strict=True)
     copies = dict(zip(local, (_assemble(*each) for each in found), strict=True))
@@ -151,9 +152,13 @@ def has_local_shards(tensor: Tensor) -> bool:
 
 
 def buffer_id(tensor: Tensor) -> int:
-    """The id under which a computed tensor is a parameter of a graph."""
-    ((identifier, _),) = graph_inputs([tensor])
-    return identifier
+    """The address of the buffer of a tensor that has been computed."""
+    return int(_C._get_tensors_handle([tensor])[0])
+
+
+def upload_sharding(tensor: Tensor, mesh: Any, partition: tuple[Any, ...]) -> Any:
+    """For `upload`. The public `ShardingSpec` is wrong where the mesh has more axes than the tensor has dimensions."""
+    return _C.XlaShardingSpec(tensor, *mesh._get_op_sharding_args(partition), False)
 
 
 def is_mode_fixed() -> bool:

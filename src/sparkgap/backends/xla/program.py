@@ -1,7 +1,7 @@
 """Compile a function of tensors into one XLA program, and run it without tracing."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -13,6 +13,8 @@ from sparkgap.torch_private import storage_id
 
 if TYPE_CHECKING:
     from sparkgap.backends.xla.runtime import XLARuntime
+
+_Lister = Callable[[Sequence[Tensor]], list[tuple[int, Tensor]]]
 
 
 def rehearse(runtime: "XLARuntime", function: TensorFunction, inputs: Sequence[Tensor]) -> Rehearsal:
@@ -36,7 +38,9 @@ def _trace(function: TensorFunction, inputs: list[Tensor]) -> tuple[Sequence[Ten
     return outputs, mutated, originals
 
 
-def _pairing_order(results: Sequence[Tensor], mutated: Sequence[int], positions: dict[int, int]) -> list[int]:
+def _pairing_order(
+    results: Sequence[Tensor], mutated: Sequence[int], positions: dict[int, int], parameters_of: _Lister
+) -> list[int]:
     """Order the results, of which the first are the changed inputs, so that each of those gets its own old buffer.
 
     Among buffers of one size, XLA gives the n-th donated parameter to the n-th result, and copies a tensor whose
@@ -47,7 +51,7 @@ def _pairing_order(results: Sequence[Tensor], mutated: Sequence[int], positions:
     last = [index for index in others if results[index].dim() > 0]
     changed = list(range(len(mutated)))
     for _ in range(4 if changed else 0):
-        parameters = private.graph_inputs([results[index] for index in (*first, *changed, *last)])
+        parameters = parameters_of([results[index] for index in (*first, *changed, *last)])
         ranks = {positions.get(identifier): rank for rank, (identifier, _) in enumerate(parameters)}
         previous, changed = changed, sorted(changed, key=lambda index: ranks.get(mutated[index], len(parameters)))
         if changed == previous:
@@ -76,7 +80,7 @@ class XLAProgram:
             results = [self._new_value(placeholders[position], position) for position in self._mutated]
             results += [output for output in outputs if output is not None]
             results = [result.detach().clone() for result in results]
-            order = _pairing_order(results, self._mutated, positions)
+            order = _pairing_order(results, self._mutated, positions, self._parameters_of)
             results = [results[index] for index in order]
             self._unshuffle = sorted(range(len(order)), key=order.__getitem__)
             # Scalars of equal value share one buffer through torch_xla's cache, so they are never donated.
@@ -86,7 +90,7 @@ class XLAProgram:
             self._constants: list[Tensor] = []
             self._arguments: list[int] = []
             self.draws: list[int] = []
-            for identifier, value in private.graph_inputs(results):
+            for identifier, value in self._parameters_of(results):
                 if identifier in positions:
                     self._arguments.append(positions[identifier])
                 elif identifier == private.SEED_ID:
@@ -105,6 +109,9 @@ class XLAProgram:
         """Return the tensors to trace on, and the id under which each will be a parameter of the graph."""
         placeholders = [self._runtime.placeholder(tensor.shape, tensor.dtype) for tensor in inputs]
         return placeholders, list(map(private.tensor_id, placeholders))
+
+    def _parameters_of(self, results: Sequence[Tensor]) -> list[tuple[int, Tensor]]:
+        return private.graph_inputs(results)
 
     def _new_value(self, tensor: Tensor, position: int) -> Tensor:
         return tensor

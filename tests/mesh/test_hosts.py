@@ -1,0 +1,68 @@
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from harness import child_environment, in_new_process
+from meshes import share
+
+import sparkgap
+
+pytestmark = pytest.mark.xla
+
+
+def test_two_hosts():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    environment = child_environment(
+        CPU_NUM_DEVICES="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=port, GLOO_SOCKET_IFNAME="lo"
+    )
+    script = Path(__file__).with_name("host.py")
+    hosts = [subprocess.Popen([sys.executable, script, index], env=environment) for index in "01"]
+    try:
+        assert [host.wait(300) for host in hosts] == [0, 0]
+    finally:
+        for host in hosts:
+            host.kill()
+
+
+@pytest.mark.parametrize(
+    ("mesh", "part"), [({"data": 4}, 0.25), ({"data": 2, "model": 2}, 0.5), ({"model": 2, "data": 2}, None)]
+)
+def test_a_hosts_rows_become_a_global_tensor(mesh, part):
+    strategy, rows = sparkgap.XLAStrategy(mesh=mesh), torch.arange(24.0).view(8, 3)
+    runtime, _ = strategy._started_mesh()
+    try:
+        uploaded = runtime.upload_parts([rows, rows[:, 0]], "data")
+        if part is None:
+            assert uploaded is None
+            return
+        assert [(share(tensor), (tensor + 0).cpu().tolist()) for tensor in uploaded] == [
+            (part, rows.tolist()),
+            (part, rows[:, 0].tolist()),
+        ]
+        assert runtime.upload_parts([rows[:7]], "data") is None
+    finally:
+        strategy._stop()
+
+
+def test_kaggles_presets_are_dropped_before_the_runtime_starts():
+    assert "TPU_PROCESS_ADDRESSES" not in os.environ
+    in_new_process(
+        """
+        import os, torch_xla.runtime
+        from sparkgap.backends.xla import XLABackend
+
+        start = torch_xla.runtime.use_spmd
+        torch_xla.runtime.use_spmd = lambda: (seen.update(os.environ), start())
+        seen = {}
+        assert XLABackend().join_hosts()[1] == 4
+        assert "PJRT_DEVICE" in seen and not {"TPU_PROCESS_ADDRESSES", "CLOUD_TPU_TASK_ID"} & seen.keys()
+        """,
+        TPU_PROCESS_ADDRESSES="local",
+        CLOUD_TPU_TASK_ID="0",
+        XLA_USE_SPMD=None,
+    )
