@@ -119,7 +119,8 @@ def hand_written_on_mesh(workload: Workload, tick: Tick) -> None:
     from torch_xla import runtime
     from torch_xla.distributed import spmd
 
-    runtime.use_spmd()
+    if not runtime.is_spmd():
+        runtime.use_spmd()
     count = runtime.global_runtime_device_count()
     mesh = spmd.Mesh(list(range(count)), (count,), ("data",))
     hand_written(workload, tick, lambda tensor: spmd.mark_sharding(tensor, mesh, ("data", None)))

@@ -13,7 +13,7 @@ from sparkgap.backends.xla import lowerings, private, reads
 
 
 @contextmanager
-def corrected_kernels() -> Iterator[None]:
+def corrected_kernels(on_host: bool, on_mesh: bool) -> Iterator[None]:
     with torch_private.scoped_kernels() as library:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
@@ -22,7 +22,9 @@ def corrected_kernels() -> Iterator[None]:
             _separate_copies(library)
             reads.intercept_scalar_reads(library)
             lowerings.plain_attention(library)
-            if private.runtime.device_type() == "CPU":
+            if on_mesh:
+                lowerings.layer_norm_by_rows(library)
+            elif on_host:
                 lowerings.column_sums_as_products(library)
         yield
 

@@ -53,3 +53,26 @@ def column_sums_as_products(library: torch.library.Library) -> None:
         return torch.view_copy(product, [*[1] * (leading * keepdim), *kept])
 
     library.impl("sum.dim_IntList", total, "XLA", with_keyset=True)
+
+
+def layer_norm_by_rows(library: torch.library.Library) -> None:
+    """For a mesh. torch_xla's goes through batch norm, for which XLA gathers the whole batch on every device."""
+
+    def normalise(
+        x: Tensor,
+        shape: Any,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        eps: float = 1e-5,
+        *_: Any,
+        **__: Any,
+    ) -> Tensor:
+        if tuple(x.shape[x.dim() - len(shape) :]) != tuple(shape):
+            raise RuntimeError(f"Layer norm over {list(shape)} cannot take an input of shape {list(x.shape)}.")
+        dims, wide = list(range(-len(shape), 0)), x.to(torch.promote_types(x.dtype, torch.float32))
+        centred = wide - wide.mean(dims, keepdim=True)
+        result = centred * torch.rsqrt((centred * centred).mean(dims, keepdim=True) + eps)
+        result = result if weight is None else result * weight
+        return (result if bias is None else result + bias).to(x.dtype)
+
+    library.impl("layer_norm", normalise, "AutogradXLA")

@@ -1,5 +1,6 @@
 """One started XLA device."""
 
+import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
@@ -21,7 +22,7 @@ _LARGE_BYTES = 2**24
 # By default a TPU multiplies float32 matrices in bfloat16. torch's own setting decides instead.
 _MATMUL_PRECISION = {"highest": "highest", "high": "high", "medium": "default"}
 
-_corrected_kernels = shared(kernels.corrected_kernels)
+_corrected_kernels = functools.cache(lambda *target: shared(lambda: kernels.corrected_kernels(*target)))
 _offering_device_module = shared(seeds.offering_device_module)
 _following_manual_seed = shared(lambda: torch_private.on_manual_seed(seeds.restart_all))
 
@@ -45,6 +46,7 @@ class XLARuntime:
         self._counter = private.compile_count()
         self._clean_at = -1
         self._is_host = private.runtime.device_type() == "CPU"
+        self._is_mesh = bool(private.runtime.is_spmd())
         self._fillers: dict[tuple[torch.Size, torch.dtype], Tensor] = {}
         self._on_compile: Callable[[int], None] | None = None
 
@@ -57,7 +59,7 @@ class XLARuntime:
             # before XLA started. On the calling thread it needs none.
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             stack.enter_context(private.matmul_precision(_MATMUL_PRECISION[torch.get_float32_matmul_precision()]))
-            stack.enter_context(_corrected_kernels())
+            stack.enter_context(_corrected_kernels(self._is_host, self._is_mesh)())
             stack.enter_context(_following_manual_seed())
             stack.enter_context(_offering_device_module())
             if on_host_read:
