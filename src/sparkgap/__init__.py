@@ -21,6 +21,7 @@ if TYPE_CHECKING:
         XLAPrecision,
         XLAStrategy,
         auto_strategy,
+        preflight,
     )
 
 __all__ = [
@@ -38,6 +39,7 @@ __all__ = [
     "XLAPrecision",
     "XLAStrategy",
     "auto_strategy",
+    "preflight",
     "register",
 ]
 __getattr__, __dir__ = exports.lazily(globals(), "sparkgap.plugins.trainer")

@@ -92,6 +92,11 @@ def concatenate(batches: Sequence[Any]) -> Any:
     return _join(batches, rows, "batch")
 
 
+def rows_of(batch: Any) -> int | None:
+    """The first dimension of the first tensor, which is how Lightning tells a batch's size."""
+    return next((len(array) for array in arrays_in(batch) if array.ndim), None) or None
+
+
 def arrays_in(batch: Any) -> list[Any]:
     found: list[Any] = []
     apply_to_collection(batch, _ARRAYS, lambda array: found.append(array) or array, allow_frozen=True)  # type: ignore[func-returns-value]

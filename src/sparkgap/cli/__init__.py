@@ -42,4 +42,19 @@ def _parser() -> argparse.ArgumentParser:
         help='what accelerator="auto" means in the script: one of %(choices)s',
     )
     run.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
+    _add_preflight(commands.add_parser("preflight", help="ask the TPU compiler whether a training step fits"))
     return parser
+
+
+def _add_preflight(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "The exit code is 0 if the step fits on every slice, 1 if it does not, and 2 after an error."
+    parser.add_argument("target", help="FILE.py:FUNCTION, which returns the module and a batch, loader or data module")
+    parser.add_argument("--tpu", action="extend", nargs="+", help="slices to compare, such as v5e-8 (default: v5e-1)")
+    parser.add_argument("--precision", default="32-true", help="32-true (the default), bf16-true or bf16-mixed")
+    parser.add_argument("--sharding", default="data", help="data (the default) or fsdp")
+    parser.add_argument("--mesh", help="as for XLAStrategy, in JSON")
+    parser.add_argument("--rules", help="as for XLAStrategy, in JSON")
+    parser.add_argument("--split-batches", action="store_true", help="the batch is per host, not per chip")
+    parser.add_argument("--max-batch-size", action="store_true", help="search for the largest batch that fits")
+    parser.add_argument("--timeout", type=float, default=1800, help="seconds for tracing and for each compile")
+    parser.add_argument("--json", action="store_true", help="print a JSON object, or a list for several slices")

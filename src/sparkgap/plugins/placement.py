@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -21,9 +21,11 @@ _Transfer = Callable[[Sequence[Tensor]], list[Tensor]]
 _CHUNK_BYTES = 2**25
 
 
-def to_device(module: Module, target: Device, upload: _Transfer | None = None) -> None:
+def to_device(
+    module: Module, target: Device, upload: _Transfer | None = None, sources: Container[str] = ("cpu",)
+) -> None:
     _warn_of_overlaps(module)
-    _move(module, "cpu", partial(_upload_once, upload=upload or target.upload))
+    _move(module, sources, partial(_upload_once, upload=upload or target.upload))
     module.to(target.device)
 
 
@@ -51,7 +53,7 @@ def saved_state_to_device(saved: dict[str, Any], optimizer: Optimizer, target: D
 
 def to_host(module: Module, optimizers: Iterable[Optimizer], target: Device) -> None:
     target.cut()
-    _move(module, target.device.type, partial(_download_once, download=target.download))
+    _move(module, [target.device.type], partial(_download_once, download=target.download))
     module.cpu()
     for optimizer in optimizers:
         for chunk in _chunks(list(optimizer.state)):
@@ -86,10 +88,10 @@ def map_tensors(data: Any, function: Callable[[Tensor], Tensor]) -> Any:
 
 
 @torch.no_grad()
-def _move(module: Module, source: str, transfer: Callable[[Sequence[Tensor]], dict[int, Tensor]]) -> None:
+def _move(module: Module, sources: Container[str], transfer: Callable[[Sequence[Tensor]], dict[int, Tensor]]) -> None:
     """`Module.to` would make new parameters, which unties weights and orphans hooks and optimizers."""
-    parameters = [p for p in module.parameters() if not is_lazy(p) and p.device.type == source]
-    buffers = [b for b in module.buffers() if not is_lazy(b) and b.device.type == source]
+    parameters = [p for p in module.parameters() if not is_lazy(p) and p.device.type in sources]
+    buffers = [b for b in module.buffers() if not is_lazy(b) and b.device.type in sources]
     names = [
         (owner, name)
         for owner in module.modules()

@@ -169,7 +169,7 @@ class Planner:
         state = update.new_state.get(parameter) or update.optimizer.state.get(parameter) or {}
         if _is_new(rule, state):
             zeros = self._runtime.upload_like(
-                [_zeros(parameter.shape, parameter.dtype)] * len(rule.state_names), parameter
+                [_zeros([], parameter.dtype).expand(parameter.shape)] * len(rule.state_names), parameter
             )
             state = update.new_state[parameter] = {_STEP: _zeros([], torch.float32)} if type(rule) is AdamRule else {}
             state.update(zip(rule.state_names, zeros, strict=True))

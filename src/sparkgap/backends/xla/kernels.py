@@ -100,6 +100,8 @@ def _separate_copies(library: torch.library.Library) -> None:
             source = torch.view_copy(source, source.shape)
         elif source.device.type == "xla" and not stays:
             reads.announce()
+            if reads.substitute:
+                return reads.substitute(source).to(options["device"], options.get("dtype"))
             if private.runtime.is_spmd() and private.has_local_shards(source):
                 return private.download([source])[0].to(options["device"], options.get("dtype"))
         return stock_to_copy.call_boxed(keys, source, **options)

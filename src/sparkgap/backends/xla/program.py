@@ -103,7 +103,10 @@ class XLAProgram:
             on_host = [p for p in set(self._arguments) if p < 0 or (p < len(inputs) and inputs[p].is_cpu)]
             self._from_host = sorted(on_host)
             donors = [originals[position] for position in self._donated]
-            self._key = private.compile_graph(results, donors) if results else None
+            self._key = self._build(results, donors) if results else None
+
+    def _build(self, results: Sequence[Tensor], donors: Sequence[Tensor]) -> bytes:
+        return private.compile_graph(results, donors)
 
     def _stand_ins(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[int]]:
         """Return the tensors to trace on, and the id under which each will be a parameter of the graph."""

@@ -10,6 +10,8 @@ from sparkgap.backends.xla import private
 
 listeners: list[Callable[[], None]] = []
 """Each is called just before user code reads a device value."""
+substitute: Callable[[Tensor], Tensor] | None = None
+"""Gives the answer to such a read, where tensors have no values."""
 
 _expected: dict[int, Tensor] = {}
 _fetched: dict[int, Tensor] = {}
@@ -43,6 +45,8 @@ def intercept_scalar_reads(library: torch.library.Library) -> None:
 
     def read(keys: Any, tensor: Tensor) -> Any:
         announce()
+        if substitute:
+            return substitute(tensor).item()
         return (
             download([tensor])[0].item() if private.tensor_id(tensor) in _expected else stock.call_boxed(keys, tensor)
         )

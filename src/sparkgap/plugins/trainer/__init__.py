@@ -8,6 +8,7 @@ from ..checkpoint_io import XLACheckpointIO
 from .choices import auto_strategy
 from .eager import HPUDDPStrategy, SingleHPUStrategy, SingleTorchTPUStrategy, TorchTPUDDPStrategy
 from .precision import XLAPrecision
+from .preflighting import preflight
 from .xla import SingleDeviceXLAStrategy, XLAStrategy
 
 __all__ = [
@@ -25,5 +26,6 @@ __all__ = [
     "XLAPrecision",
     "XLAStrategy",
     "auto_strategy",
+    "preflight",
     "register",
 ]

@@ -1,0 +1,108 @@
+"""The TPU compiler, through JAX's compile-only client. Every private name of JAX that sparkgap uses is here."""
+
+import functools
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from jax._src import compiler
+from jax._src.interpreters import mlir
+from jax.experimental import topologies
+from jaxlib import xla_client
+from jaxlib.mlir import ir
+
+from sparkgap.dry_run.chips import Slice
+from sparkgap.dry_run.messages import Program, Spec, Verdict
+
+_SIZE = r"([0-9.]+[BKMGTP])"
+
+
+def judge(program: Program, mesh: Mapping[str, int], target: Slice) -> Verdict:
+    try:
+        executable = _compile(_annotated(program, mesh), target, target.chips)
+    except xla_client.XlaRuntimeError as error:
+        if used := re.search(f"memory space hbm. Used {_SIZE}", str(error)):
+            temporaries = re.search(f"program +{_SIZE}", str(error))
+            return Verdict(_bytes(used[1]), _bytes(temporaries[1]) if temporaries else 0)
+        if largest := re.search(r"Allocation \(size=([0-9]+)\) would exceed memory.*space=hbm", str(error)):
+            # The compiler stops at one tensor that is larger than the chip, be it an argument or a temporary.
+            size = int(largest[1])
+            extra = size if size > program.argument_bytes else 0
+            return Verdict(max(size, program.argument_bytes + extra), extra)
+        raise
+    stats, costs = executable.get_compiled_memory_stats(), executable.cost_analysis()
+    traffic = stats.argument_size_in_bytes + stats.output_size_in_bytes
+    used = traffic - stats.alias_size_in_bytes + stats.temp_size_in_bytes + stats.generated_code_size_in_bytes
+    flops = max(0.0, costs.get("flops", 0.0))
+    return Verdict(used, stats.temp_size_in_bytes, True, stats.alias_size_in_bytes, flops, traffic)
+
+
+def limit(target: Slice) -> int:
+    """The memory that a program may use. The compiler names it only when it refuses one."""
+    kind, count = "tensor<65536x16384xf32>", 64
+    arguments = ", ".join(f"%a{index}: {kind}" for index in range(count))
+    sums = "".join(f"%s{i} = stablehlo.add %{'s' if i > 1 else 'a'}{i - 1}, %a{i} : {kind}\n" for i in range(1, count))
+    text = f"module {{ func.func @main({arguments}) -> {kind} {{\n{sums}return %s{count - 1} : {kind} }} }}"
+    try:
+        _compile(text, target, 1)
+    except xla_client.XlaRuntimeError as error:
+        if found := re.search(f"Used {_SIZE} of {_SIZE} hbm", str(error)):
+            return _bytes(found[2])
+        raise
+    raise RuntimeError(f"The compiler accepts 256 GiB on one chip of {target.name}, so its limit is unknown.")
+
+
+@functools.cache
+def _devices(target: Slice) -> list[Any]:
+    options: dict[str, Any] = {"chips_per_host_bounds": (1, 1, 1)} if target.chips == 1 else {}
+    if target.chip.cores == 2:
+        options["chip_config_name"] = "megacore"  # Both cores as one device, as in training.
+    return topologies.get_topology_desc(f"{target.chip.name}:{target.shape}", "tpu", **options).devices
+
+
+def _compile(text: str, target: Slice, chips: int) -> Any:
+    devices = _devices(target)[:chips]
+    options = compiler.get_compile_options(1, chips, np.array(devices).reshape(1, chips))
+    build = options.executable_build_options
+    build.use_spmd_partitioning, build.use_shardy_partitioner = chips > 1, False
+    build.allow_spmd_sharding_propagation_to_output = [True]
+    return devices[0].client.compile(text.encode(), xla_client.DeviceList(tuple(devices)), options)
+
+
+def _annotated(program: Program, mesh: Mapping[str, int]) -> str:
+    """Add the layouts and the donations, which torch_xla's StableHLO leaves out."""
+    with mlir.make_ir_context():
+        module = ir.Module.parse(program.text)
+        main = ir.SymbolTable(module.operation)["main"]
+        arguments: list[dict[str, Any]] = [{} for _ in main.type.inputs]
+        results: list[dict[str, Any]] = [{} for _ in main.type.results]
+        for index, (kind, spec) in enumerate(zip(main.type.inputs, program.specs, strict=True)):
+            result = program.aliases.get(index)
+            if (spec and len(spec) != kind.rank) or (result is not None and main.type.results[result] != kind):
+                raise RuntimeError(f"Argument {index} of the program is {kind}, which is not what was traced.")
+            if math.prod(mesh.values()) > 1:
+                arguments[index]["mhlo.sharding"] = ir.StringAttr.get(_sharding(spec, mesh))
+            if result is not None:
+                results[result] = dict(arguments[index])
+                arguments[index]["tf.aliasing_output"] = ir.IntegerAttr.get(ir.IntegerType.get_signless(32), result)
+        main.arg_attrs = ir.ArrayAttr.get([ir.DictAttr.get(attributes) for attributes in arguments])
+        main.result_attrs = ir.ArrayAttr.get([ir.DictAttr.get(attributes) for attributes in results])
+        return str(module)
+
+
+def _sharding(spec: Spec, mesh: Mapping[str, int]) -> str:
+    used = [axis for axes in spec for axis in axes]
+    if math.prod(mesh[axis] for axis in used) == 1:
+        return "{replicated}"
+    rest = [axis for axis in mesh if axis not in used]
+    copies = math.prod(mesh[axis] for axis in rest)
+    tiles = [math.prod(mesh[axis] for axis in axes) for axes in spec] + [copies] * (copies > 1)
+    order = [list(mesh).index(axis) for axis in (*used, *rest)]
+    layout = f"{tiles}<={list(mesh.values())}T({','.join(map(str, order))})".replace(" ", "")
+    return f"{{devices={layout}{' last_tile_dim_replicate' * (copies > 1)}}}"
+
+
+def _bytes(text: str) -> int:
+    return round(float(text[:-1]) * 1024 ** "BKMGTP".index(text[-1]))
