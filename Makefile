@@ -5,13 +5,13 @@ NEWER := .venv-torch-2.13
 # With torch_xla installed, any Trainer() asks the cloud metadata host for a TPU unless both are set.
 NO_METADATA := TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=none
 
-.PHONY: demo test test-mesh lint bench bench-memory bench-mesh
+.PHONY: demo test test-mesh lint bench bench-memory bench-mesh bench-preflight
 
 demo: .venv/installed
 	$(BIN)/sparkgap demo
 
 test: lint $(NEWER)/installed
-	$(NO_METADATA) $(BIN)/pytest -n 2 $(ARGS)
+	$(NO_METADATA) $(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 ifndef ARGS
 	$(MAKE) -j 2 --output-sync test-mesh stand-in-hpu stand-in-torch_tpu
 endif
@@ -32,7 +32,7 @@ lint: .venv/installed
 bench: .venv/installed
 	$(NO_METADATA) $(BIN)/python benchmarks/speed.py $(ARGS)
 
-bench-memory bench-mesh: bench-%: .venv/installed
+bench-memory bench-mesh bench-preflight: bench-%: .venv/installed
 	$(NO_METADATA) $(BIN)/python benchmarks/$*.py
 
 .venv/installed: pyproject.toml constraints.txt

@@ -1,9 +1,10 @@
 """The TPU compiler, through JAX's compile-only client. Every private name of JAX that sparkgap uses is here."""
 
 import functools
+import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,14 +15,15 @@ from jaxlib import xla_client
 from jaxlib.mlir import ir
 
 from sparkgap.dry_run.chips import Slice
-from sparkgap.dry_run.messages import Program, Spec, Verdict
+from sparkgap.dry_run.messages import PIN, Program, Spec, Verdict
 
 _SIZE = r"([0-9.]+[BKMGTP])"
 
 
 def judge(program: Program, mesh: Mapping[str, int], target: Slice) -> Verdict:
     try:
-        executable = _compile(_annotated(program, mesh), target, target.chips)
+        text, is_free = _annotated(program, mesh)
+        executable = _compile(text, target, target.chips, is_free)
     except xla_client.XlaRuntimeError as error:
         if used := re.search(f"memory space hbm. Used {_SIZE}", str(error)):
             temporaries = re.search(f"program +{_SIZE}", str(error))
@@ -62,20 +64,20 @@ def _devices(target: Slice) -> list[Any]:
     return topologies.get_topology_desc(f"{target.chip.name}:{target.shape}", "tpu", **options).devices
 
 
-def _compile(text: str, target: Slice, chips: int) -> Any:
+def _compile(text: str, target: Slice, chips: int, is_free: Sequence[bool] = (True,)) -> Any:
     devices = _devices(target)[:chips]
     options = compiler.get_compile_options(1, chips, np.array(devices).reshape(1, chips))
     build = options.executable_build_options
     build.use_spmd_partitioning, build.use_shardy_partitioner = chips > 1, False
-    build.allow_spmd_sharding_propagation_to_output = [True]
+    build.allow_spmd_sharding_propagation_to_output = list(is_free)
     return devices[0].client.compile(text.encode(), xla_client.DeviceList(tuple(devices)), options)
 
 
-def _annotated(program: Program, mesh: Mapping[str, int]) -> str:
-    """Add the layouts and the donations, which torch_xla's StableHLO leaves out."""
+def _annotated(program: Program, mesh: Mapping[str, int]) -> tuple[str, list[bool]]:
+    """Add the layouts and donations, which torch_xla leaves out. Also say for each result if its layout is free."""
     with mlir.make_ir_context():
         module = ir.Module.parse(program.text)
-        main = ir.SymbolTable(module.operation)["main"]
+        main: Any = ir.SymbolTable(module.operation)["main"]
         arguments: list[dict[str, Any]] = [{} for _ in main.type.inputs]
         results: list[dict[str, Any]] = [{} for _ in main.type.results]
         for index, (kind, spec) in enumerate(zip(main.type.inputs, program.specs, strict=True)):
@@ -89,7 +91,13 @@ def _annotated(program: Program, mesh: Mapping[str, int]) -> str:
                 arguments[index]["tf.aliasing_output"] = ir.IntegerAttr.get(ir.IntegerType.get_signless(32), result)
         main.arg_attrs = ir.ArrayAttr.get([ir.DictAttr.get(attributes) for attributes in arguments])
         main.result_attrs = ir.ArrayAttr.get([ir.DictAttr.get(attributes) for attributes in results])
-        return str(module)
+        for operation in main.entry_block.operations:
+            if "call_target_name" in operation.attributes and operation.attributes["call_target_name"].value == PIN:
+                spec = json.loads(operation.attributes["backend_config"].value)
+                operation.attributes["call_target_name"] = ir.StringAttr.get("Sharding")
+                operation.attributes["backend_config"] = ir.StringAttr.get("")
+                operation.attributes["mhlo.sharding"] = ir.StringAttr.get(_sharding(spec, mesh))
+        return str(module), [index not in program.aliases.values() for index in range(len(results))]
 
 
 def _sharding(spec: Spec, mesh: Mapping[str, int]) -> str:
@@ -100,8 +108,9 @@ def _sharding(spec: Spec, mesh: Mapping[str, int]) -> str:
     copies = math.prod(mesh[axis] for axis in rest)
     tiles = [math.prod(mesh[axis] for axis in axes) for axes in spec] + [copies] * (copies > 1)
     order = [list(mesh).index(axis) for axis in (*used, *rest)]
-    layout = f"{tiles}<={list(mesh.values())}T({','.join(map(str, order))})".replace(" ", "")
-    return f"{{devices={layout}{' last_tile_dim_replicate' * (copies > 1)}}}"
+    last = [xla_client.OpSharding.Type.REPLICATED] * (copies > 1)
+    # XLA ignores a string that it cannot parse, so it writes this one itself.
+    return repr(xla_client.HloSharding.iota_tile(tiles, list(mesh.values()), order, last))
 
 
 def _bytes(text: str) -> int:

@@ -4,6 +4,9 @@ from typing import Any, NamedTuple
 
 Spec = tuple[tuple[str, ...], ...]
 
+PIN = "sparkgap_layout"
+"""A custom call that asks for the layout in its configuration. Outside SPMD mode, torch_xla cannot write XLA's own."""
+
 
 class Settings(NamedTuple):
     precision: str

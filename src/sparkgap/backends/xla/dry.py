@@ -1,5 +1,6 @@
 """A runtime that notes the programs of a step as StableHLO. Unless it is given values, it holds and runs nothing."""
 
+import json
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,11 +10,12 @@ from unittest import mock
 import torch
 import torch_xla.core.xla_model as xm
 from torch import Tensor
+from torch_xla.experimental.stablehlo_custom_call import stablehlo_custom_call
 
 from sparkgap.backends.base import Spec, TensorFunction
 from sparkgap.backends.xla import private, program, reads
 from sparkgap.backends.xla.runtime import XLARuntime
-from sparkgap.dry_run.messages import Program
+from sparkgap.dry_run.messages import PIN, Program
 from sparkgap.torch_private import storage_id
 
 
@@ -38,6 +40,8 @@ class DryRuntime(XLARuntime):
         super().__init__(0)
         self.programs: list[Program] = []
         self.with_values = with_values
+        self.traced_specs: dict[int, Spec] = {}
+        """By the `id` of each stand-in of the program that is being traced."""
         self._mesh, self._held = mesh, held
         self._is_host, self._is_mesh = False, math.prod(mesh.values()) > 1
         self._before: dict[int, int] = {}
@@ -57,6 +61,19 @@ class DryRuntime(XLARuntime):
 
     def is_whole(self, tensor: Tensor) -> bool:
         return not any(any(held.spec) for held in self._held() if held.tensor is tensor)
+
+    def spec_of(self, tensors: Sequence[Tensor]) -> list[Spec]:
+        return self._specs([storage_id(tensor) for tensor in tensors])
+
+    def _specs(self, storages: Sequence[int | None]) -> list[Spec]:
+        by_storage = {storage_id(each.tensor): each.spec for each in self._held() if any(each.spec)}
+        return [by_storage.get(storage or 0, ()) for storage in storages]
+
+    def laid_out_like(self, tensor: Tensor, model: Tensor) -> Tensor:
+        if id(model) not in self.traced_specs or self.with_values or not self._is_mesh:
+            return tensor
+        spec = json.dumps(self.traced_specs[id(model)])
+        return stablehlo_custom_call([tensor], PIN, [list(tensor.shape)], [tensor.dtype], backend_config=spec)
 
     def compile(self, function: TensorFunction, inputs: Sequence[Tensor], keep: Collection[int] = ()) -> TensorFunction:
         return _DryProgram(self, function, inputs, keep)
@@ -84,8 +101,7 @@ class DryRuntime(XLARuntime):
     def note(self, text: str, arguments: Sequence[tuple[int | None, Tensor]], aliases: dict[int, int]) -> None:
         """Each argument is the storage of the tensor that it stands for, if known, and a tensor of its shape."""
         held, used = self._held(), {storage for storage, _ in arguments}
-        by_storage = {storage_id(each.tensor): each.spec for each in held if any(each.spec)}
-        specs = [by_storage.get(storage or 0, ()) for storage, _ in arguments]
+        specs = self._specs([storage for storage, _ in arguments])
         idle = sum(
             bytes_per_chip(t, spec, self._mesh) for t, spec, stays in held if stays and storage_id(t) not in used
         )
@@ -96,7 +112,13 @@ class DryRuntime(XLARuntime):
 class _DryProgram(program.XLAProgram):
     _runtime: DryRuntime
 
+    def _stand_ins(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[int]]:
+        stand_ins, identifiers = super()._stand_ins(inputs)
+        self._runtime.traced_specs = dict(zip(map(id, stand_ins), self._runtime.spec_of(inputs), strict=True))
+        return stand_ins, identifiers
+
     def _build(self, results: Sequence[Tensor], donors: Sequence[Tensor]) -> bytes:
+        self._runtime.traced_specs = {}
         self._text = xm.get_stablehlo(list(results))
         self._kinds = [(results[index].shape, results[index].dtype) for index in self._unshuffle]
         return super()._build(results, donors) if self._runtime.with_values else b""
