@@ -14,7 +14,7 @@ STAND_INS = Path(__file__).parent / "stand_ins"
 def pytest_addoption(parser):
     names = ("xla", "tpu", "hpu", "torch_tpu")
     parser.addoption("--device", default="xla", choices=names, help="the accelerator for tests/conformance")
-    parser.addoption("--hardware", action="store_true", help="use the real device instead of its stand-in")
+    parser.addoption("--hardware", choices=names, help="the same, but on the real device")
     parser.addoption("--mesh", action="store_true", help="run tests/mesh, which puts the process in SPMD mode for good")
 
 
@@ -25,6 +25,7 @@ def pytest_ignore_collect(collection_path, config):
 def pytest_configure(config):
     """This comes before anything imports torch, and child processes inherit it."""
     if config.getoption("hardware"):
+        config.option.device = config.getoption("hardware")
         return
     # No test may ask the metadata host.
     os.environ.update(TPU_SKIP_MDS_QUERY="1", TPU_ACCELERATOR_TYPE="none", PJRT_DEVICE="CPU")
