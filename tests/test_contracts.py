@@ -1,7 +1,10 @@
 """The behaviour of the private names that sparkgap relies on. After an upgrade, these say which one moved."""
 
 import inspect
+import os
+import signal
 
+import lightning as L
 import pytest
 import torch
 from harness import Counts, Net, assert_same, fit, trainer
@@ -127,6 +130,25 @@ class TestLightning:
 
         seen = fit(Probe, "cpu", accumulate_grad_batches=2, limit_train_batches=3).module.seen
         assert seen == [True, False, False]
+
+    def test_sigterm_is_only_noted_until_it_is_acted_on(self):
+        fitter, noted = trainer("cpu"), []
+        with lightning_private.noting_sigterm(fitter, lambda: noted.append(fitter.received_sigterm)):
+            fitter._signal_connector.register_signal_handlers()
+            signal.raise_signal(signal.SIGTERM)
+            fitter._signal_connector.teardown()
+        assert noted == [False] and not fitter.received_sigterm
+        lightning_private.act_on_sigterm(fitter)
+        assert fitter.received_sigterm
+
+    @pytest.mark.parametrize("front_end", [L.Trainer, L.Fabric])
+    def test_the_launcher_starts_ranks_through_our_function(self, monkeypatch, front_end):
+        monkeypatch.setattr(os, "environ", dict(os.environ))
+        launcher, calls = front_end(accelerator="cpu", devices=3, strategy="ddp").strategy.launcher, []
+        start = lambda command, env, cwd: calls.append(env["LOCAL_RANK"])  # noqa: E731
+        lightning_private.intercept_launch(launcher, lambda: calls.append("before"), start)
+        launcher._call_children_scripts()
+        assert calls == ["before", "1", "2"]
 
 
 @pytest.mark.xla

@@ -112,6 +112,9 @@ class _OwnIndices(batching.Wrapping):
         self._self_hosts = hosts
 
     def __iter__(self) -> Iterator[list[Any]]:
+        return self.own_parts(lambda _: None)
+
+    def own_parts(self, note_whole: Callable[[list[Any]], None]) -> Iterator[list[Any]]:
         hosts = self._self_hosts
         chunks = batching.groups(self.__wrapped__ if hosts.index == 0 else (), _INDICES_PER_MESSAGE)
         following, goes_on = next(chunks, []), True
@@ -120,6 +123,7 @@ class _OwnIndices(batching.Wrapping):
             chunk, following = following, next(chunks, [])
             chunk, goes_on = hosts.broadcast((chunk, bool(following)))
             for indices in chunk:
+                note_whole(indices)
                 start, end = (math.ceil(len(indices) * i / hosts.count) for i in (hosts.index, hosts.index + 1))
                 if start < end:
                     yield list(indices[start:end])

@@ -13,7 +13,7 @@ import models
 import pytest
 import torch
 from harness import assert_same, loader, trainer
-from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.callbacks import BasePredictionWriter, LambdaCallback, ModelCheckpoint
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 from torch_xla import runtime
 
@@ -69,7 +69,16 @@ assert (
 )
 assert joined == [4] * 4
 assert_same(module.state_dict(), fit(DataLoader(DATA, 8, shuffle=True), accelerator="cpu")[0].state_dict(), 5e-5)
-predictions = trainer(strategy=sparkgap.XLAStrategy()).predict(module, DataLoader(Noting(), 17))
+
+
+class Writer(BasePredictionWriter):
+    def write_on_batch_end(self, trainer, module, prediction, batch_indices, *_):
+        written.extend(batch_indices)
+
+
+written = []
+predictions = trainer(strategy=sparkgap.XLAStrategy(), callbacks=[Writer()]).predict(module, DataLoader(Noting(), 17))
+assert written == list(range(35))
 assert_same(torch.cat(predictions), module.net(DATA[:][0]), 1e-5)
 
 # A stream that its author has split, unevenly, and one that is the same on both hosts.

@@ -14,7 +14,7 @@ from sparkgap.cli import CommandError
 from sparkgap.dry_run.result import Preflight, table
 from sparkgap.dry_run.session import Question, Session
 from sparkgap.plugins.precision import supported
-from sparkgap.plugins.trainer.preflighting import subject
+from sparkgap.plugins.preflighting import subject
 
 
 def main(arguments: argparse.Namespace) -> int:

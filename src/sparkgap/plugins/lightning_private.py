@@ -23,6 +23,7 @@ Closure = pytorch.loops.optimization.automatic.Closure
 ClosureResult = pytorch.loops.optimization.automatic.ClosureResult
 WrappingCheckpointIO = import_module(f"{pytorch.__name__}.plugins.io.wrapper")._WrappingCheckpointIO
 TrainerConnector = import_module(f"{pytorch.__name__}.trainer.connectors.accelerator_connector")._AcceleratorConnector
+_IndexRecorder = import_module(f"{pytorch.__name__}.overrides.distributed")._IndexBatchSamplerWrapper
 FabricConnector = fabric.connector._Connector
 
 FabricModule = fabric.wrappers._FabricModule
@@ -201,14 +202,24 @@ class WithoutDeviceIds:
         raise NotImplementedError
 
 
+class _WholeIndexRecorder(_IndexRecorder):  # type: ignore[misc,valid-type]
+    """For a host that reads a part of each batch, and predicts all of it."""
+
+    def __iter__(self) -> Any:
+        self.seen_batch_indices: list[Any] = []
+        return self._batch_sampler.own_parts(self.seen_batch_indices.append)
+
+
 def noting_indices(loader: Any, change: Callable[[Any], Any]) -> Any:
     """Pass a loader through `change`. One for predict still records the indices of the batches that it then gives."""
-    recorder = import_module(f"{pytorch.__name__}.overrides.distributed")._IndexBatchSamplerWrapper
-    if not isinstance(getattr(loader, "batch_sampler", None), recorder):
+    if not isinstance(getattr(loader, "batch_sampler", None), _IndexRecorder):
         return change(loader)
     changed = change(torch_private.with_batch_sampler(loader, loader.batch_sampler._batch_sampler, 1))
     inner = getattr(changed, "__wrapped__", changed)
-    vars(inner)["batch_sampler"] = recorder(inner.batch_sampler)
+    if hasattr(inner.batch_sampler, "own_parts"):
+        vars(inner)["batch_sampler"] = _WholeIndexRecorder(inner.batch_sampler)
+    elif inner is changed:  # Otherwise this host does not know the others' indices, and Lightning says so.
+        vars(inner)["batch_sampler"] = _IndexRecorder(inner.batch_sampler)
     return changed
 
 

@@ -5,6 +5,7 @@ from sparkgap.registration import register
 
 from ..accelerator import HPUAccelerator, TorchTPUAccelerator, TPUAccelerator, XLAAccelerator
 from ..checkpoint_io import XLACheckpointIO
+from ..preflighting import preflight
 from .choices import auto_strategy
 from .eager import HPUDDPStrategy, SingleHPUStrategy, SingleTorchTPUStrategy, TorchTPUDDPStrategy
 from .precision import XLAPrecision
@@ -26,6 +27,7 @@ __all__ = [
     "XLAPrecision",
     "XLAStrategy",
     "auto_strategy",
+    "preflight",
     "register",
     "replay",
 ]

@@ -5,10 +5,10 @@ from sparkgap.registration import register
 
 from ..accelerator import HPUAccelerator, TorchTPUAccelerator, TPUAccelerator, XLAAccelerator
 from ..checkpoint_io import XLACheckpointIO
+from ..preflighting import preflight
 from .choices import auto_strategy
 from .eager import HPUDDPStrategy, SingleHPUStrategy, SingleTorchTPUStrategy, TorchTPUDDPStrategy
 from .precision import XLAPrecision
-from .preflighting import preflight
 from .xla import SingleDeviceXLAStrategy, XLAStrategy
 
 __all__ = [

@@ -10,7 +10,7 @@ from sparkgap.dry_run.result import Preflight
 from sparkgap.dry_run.session import DEFAULT_TIMEOUT, Question, Session
 from sparkgap.sharding import Rules
 
-from ..precision import supported
+from .precision import supported
 
 
 def preflight(
