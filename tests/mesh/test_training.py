@@ -93,6 +93,15 @@ def test_what_hooks_do_to_layouts_changes_no_result():
     assert matches_one_cpu(Meddling, FSDP).steps == (7, 0)
 
 
+def test_a_view_that_the_step_reads_is_not_frozen():
+    class Viewing(Net):
+        def training_step(self, batch, batch_idx):
+            grad = self.net[2].bias.grad  # It is a view of all small gradients.
+            return self.loss(batch) * (1 if grad is None else 1 + 10 * grad.abs().sum())
+
+    assert matches_one_cpu(Viewing, FSDP, limit_val_batches=0).steps == (7, 0)
+
+
 def test_metrics_and_predictions_cover_each_sample_once(caplog):
     class Measured(Evaluated):
         def __init__(self):

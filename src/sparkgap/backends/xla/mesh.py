@@ -114,11 +114,13 @@ class MeshProgram(program.XLAProgram):
         xm.wait_device_ops()
         stand_ins: dict[int, Tensor] = {}
         for tensor in inputs:
-            # Each must be a parameter of its own, and XLA folds or shares scalars.
-            if tensor.is_cpu or tensor.dim() == 0 or private.buffer_id(tensor) in stand_ins:
+            stand_in = tensor.detach().clone()
+            # Each must be a parameter of its own. XLA folds or shares scalars, and a view is computed from its base.
+            is_apart = not tensor.is_cpu and tensor.dim() > 0 and private.is_buffer(stand_in)
+            if not is_apart or private.buffer_id(stand_in) in stand_ins:
                 zeros = torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
-                (tensor,) = runtime.upload_like([zeros], tensor)
-            stand_ins[private.buffer_id(tensor)] = tensor.detach().clone()
+                (stand_in,) = runtime.upload_like([zeros], tensor)
+            stand_ins[private.buffer_id(stand_in)] = stand_in
         self._seeds: set[int] = set()
         traced = list(stand_ins.values())
         self._shardings = list(map(runtime.sharding_of, traced))

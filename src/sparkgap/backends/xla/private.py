@@ -148,7 +148,12 @@ def is_split(tensor: Tensor) -> bool:
 
 def has_local_shards(tensor: Tensor) -> bool:
     """Whether the tensor is split, computed, and all on this host."""
-    return not any(refresh_views([tensor])) and is_split(tensor) and runtime.process_count() == 1
+    return is_buffer(tensor) and is_split(tensor) and runtime.process_count() == 1
+
+
+def is_buffer(tensor: Tensor) -> bool:
+    """Whether the tensor is data on the device, and not the result of operations that are waiting."""
+    return not any(refresh_views([tensor]))
 
 
 def buffer_id(tensor: Tensor) -> int:
