@@ -6,7 +6,7 @@ import pytest
 import torch
 import torchmetrics
 from harness import Counts, Evaluated, Net, assert_same, fit, loader, trainer
-from lightning.pytorch.callbacks import BasePredictionWriter, DeviceStatsMonitor
+from lightning.pytorch.callbacks import BasePredictionWriter, DeviceStatsMonitor, WeightAveraging
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from meshes import TENSOR_PARALLEL, Shares, matches_one_cpu, on_mesh, share, sized
 from torch.nn import functional as F
@@ -100,6 +100,17 @@ def test_a_view_that_the_step_reads_is_not_frozen():
             return self.loss(batch) * (1 if grad is None else 1 + 10 * grad.abs().sum())
 
     assert matches_one_cpu(Viewing, FSDP, limit_val_batches=0).steps == (7, 0)
+
+
+@pytest.mark.parametrize(("replay", "device"), [(True, "cpu"), (True, None), (False, None)])
+def test_weights_that_are_swapped_with_an_average_keep_their_layout(replay, device):
+    def callbacks():
+        return [WeightAveraging(device, avg_fn=torch.optim.swa_utils.get_ema_avg_fn(0.8))]
+
+    matches_one_cpu(models.MLP, {**FSDP, "replay": replay}, rows=32, callbacks=callbacks, max_epochs=3)
+    shares = Shares()
+    on_mesh(models.MLP, {**FSDP, "replay": replay}, rows=32, callbacks=lambda: [*callbacks(), shares], max_epochs=2)
+    assert shares.seen == [(0.25,) * 4] * 4
 
 
 def test_metrics_and_predictions_cover_each_sample_once(caplog):

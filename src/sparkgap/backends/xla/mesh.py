@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch_xla.core.xla_model as xm
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 from torch_xla.distributed import spmd
@@ -111,7 +110,7 @@ class MeshProgram(program.XLAProgram):
     def _stand_ins(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[int]]:
         """A placeholder cannot be sharded, so these share the inputs' buffers, which tracing does not touch."""
         runtime = self._runtime
-        xm.wait_device_ops()
+        private.wait_for_launches([tensor for tensor in inputs if not tensor.is_cpu])
         stand_ins: dict[int, Tensor] = {}
         for tensor in inputs:
             stand_in = tensor.detach().clone()

@@ -126,8 +126,8 @@ def download(tensors: Sequence[Tensor]) -> list[Tensor]:
     if not local:
         return list(_C._xla_get_cpu_tensors(tensors))
     # torch_xla would compile a program for each split tensor, to put the whole of it on every device first.
-    _C._xla_wait_device_ops([])
     split = [tensors[index] for index in local]
+    wait_for_launches(split)
     found = zip(split, _C._get_local_shards(split), _C._get_local_shard_replica_and_indices(split), strict=True)
     copies = dict(zip(local, (_assemble(*each) for each in found), strict=True))
     others = iter(_C._xla_get_cpu_tensors([tensor for index, tensor in enumerate(tensors) if index not in copies]))
@@ -149,6 +149,11 @@ def is_split(tensor: Tensor) -> bool:
 def has_local_shards(tensor: Tensor) -> bool:
     """Whether the tensor is split, computed, and all on this host."""
     return is_buffer(tensor) and is_split(tensor) and runtime.process_count() == 1
+
+
+def wait_for_launches(tensors: Sequence[Tensor]) -> None:
+    """Wait until the tensors have buffers. `wait_device_ops` would wait for ever after a program has failed."""
+    _C._xla_sync_multi(tensors, [], True, False)
 
 
 def is_buffer(tensor: Tensor) -> bool:
