@@ -4,6 +4,7 @@ A run's figure is the median time of its steps, less those of the warm-up. The l
 work counts. The contenders take turns for several runs, so that a slow minute of the machine falls on all of them.
 """
 
+import gc
 import multiprocessing
 import resource
 import statistics
@@ -33,6 +34,7 @@ class Figures(NamedTuple):
 
 
 def run_once(contender: str, name: str, steps: int) -> Figures:
+    gc.collect()  # The last run's model is in a cycle with its Trainer.
     workload, losses, times = workloads.make(name, steps), [], []
 
     def tick(loss: torch.Tensor) -> None:

@@ -383,6 +383,20 @@ def test_evaluation_steps_are_replayed():
     assert (report.replayed_evaluation_steps, report.traced_evaluation_steps, report.replayed_steps) == (360, 0, 0)
 
 
+def test_a_step_that_is_logged_late_keeps_the_weight_of_its_own_batch():
+    class Uneven(Net):
+        def training_step(self, batch, batch_idx):
+            loss = self.loss(batch)
+            self.log("loss", loss, on_epoch=True)
+            return loss
+
+        def train_dataloader(self):
+            batches = [[0, 1], list(range(2, 20)), [20, 21], list(range(22, 40))] * 2
+            return torch.utils.data.DataLoader(loader().dataset, batch_sampler=batches)
+
+    assert matches_cpu(Uneven, log_every_n_steps=100, max_epochs=2).steps == (16, 0)
+
+
 def test_the_next_batch_is_fetched_before_the_step_is_waited_for():
     downloads = []
 
@@ -395,7 +409,8 @@ def test_the_next_batch_is_fetched_before_the_step_is_waited_for():
             return batch
 
     run = fit(Watched, enable_progress_bar=True, log_every_n_steps=5)
-    assert downloads[1:] == [1, 0, 0, 0, 1, 0, 0, 0, 0, 1, 0]  # The first step, and those that the logger gets.
+    # A step's values come after the next launch. Those of the first step, and those for the logger, come at once.
+    assert downloads[1:] == [1, 0, 1, 1, 1, 0, 1, 1, 1, 1, 0]
     expected = fit(Watched, "cpu", enable_progress_bar=True, log_every_n_steps=5)
     assert_same(run.observed(), expected.observed(), 2e-5)
     assert_same(run.trainer.progress_bar_metrics, expected.trainer.progress_bar_metrics, 2e-5)

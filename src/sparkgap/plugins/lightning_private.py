@@ -4,6 +4,7 @@ import functools
 import inspect
 import sys
 import traceback
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -53,6 +54,26 @@ class _Result(ClosureResult):
 def accepting_finished_steps(trainer: Trainer) -> Iterator[None]:
     """Lightning divides and clones every loss, which would be a second program in each step."""
     with mock.patch.object(trainer.fit_loop.epoch_loop.automatic_optimization, "output_result_cls", _Result):
+        yield
+
+
+@contextmanager
+def reading_signature_once(trainer: Trainer) -> Iterator[None]:
+    """Lightning inspects `training_step` before every batch, to learn whether it takes `batch_idx`."""
+    loop = trainer.fit_loop.epoch_loop
+    build = loop._build_kwargs
+
+    @functools.lru_cache(1)
+    def takes_index(_: Any) -> bool:
+        return "batch_idx" in build(OrderedDict(), None, 0)
+
+    def build_quickly(kwargs: Any, batch: Any, batch_idx: int) -> Any:
+        kwargs["batch"] = batch
+        if takes_index(trainer.lightning_module.training_step):
+            kwargs["batch_idx"] = batch_idx
+        return kwargs
+
+    with mock.patch.object(loop, "_build_kwargs", build_quickly):
         yield
 
 
@@ -326,7 +347,7 @@ def log_again(trainer: Trainer, hook: str, name: str, value: Tensor, batch_size:
 
 
 class LateLog:
-    """Postpones a training step's `self.log` calls until someone reads logged values, or the next batch is uploaded.
+    """Postpones a training step's `self.log` calls until someone reads logged values, or the next step is launched.
 
     The progress bar does not count as a reader: it shows the values of the step before.
     """
@@ -334,6 +355,7 @@ class LateLog:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._log: Callable[[], Any] | None = None
+        self._batch: tuple[Any, Any] = (None, None)
         self._batch_has_ended = False
         self._is_bar = False
         self._end_batch = trainer._logger_connector.on_batch_end
@@ -343,18 +365,31 @@ class LateLog:
         return self._log is not None
 
     def postpone(self, log: Callable[[], Any]) -> None:
-        self._log = log
+        results = self._trainer.fit_loop.epoch_loop._results
+        self._log, self._batch = log, (results.batch, results.batch_size)
         # An epoch's first calls reset the values of the last epoch, so they keep their place among other hooks'.
         if self._trainer._logger_connector._first_loop_iter is not False or not self._trainer._results:
+            self.flush()
+
+    def flush_if_next_is_read(self) -> None:
+        """Call this before a batch starts. If its own values will be read at once, it need not wait twice."""
+        trainer = self._trainer
+        if self._log and (trainer.is_last_batch or (trainer.loggers and trainer._logger_connector.should_update_logs)):
             self.flush()
 
     def flush(self) -> None:
         log, self._log = self._log, None
         has_ended, self._batch_has_ended = self._batch_has_ended, False
-        if log:
-            log()
+        if log is None:
+            return
+        # Lightning weighs logged values by the size of the present batch, which may be the next one by now.
+        results = self._trainer.fit_loop.epoch_loop._results
+        present = (results.batch, results.batch_size)
+        (results.batch, results.batch_size), self._batch = self._batch, (None, None)
+        log()
         if has_ended:
             self._end_batch()
+            results.batch, results.batch_size = present
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -379,6 +414,8 @@ class LateLog:
     def _end_or_wait(self, end_batch: Callable[[], None]) -> None:
         if self._log:
             self._batch_has_ended = True
+            results = self._trainer.fit_loop.epoch_loop._results
+            results.batch = results.batch_size = None
         else:
             end_batch()
 

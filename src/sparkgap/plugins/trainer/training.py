@@ -51,7 +51,11 @@ class TrainingSteps(ModuleSteps):
     @contextmanager
     def attached(self) -> Iterator["TrainingSteps"]:
         try:
-            with lightning_private.accepting_finished_steps(self._trainer), self._late_log.installed():
+            with (
+                lightning_private.accepting_finished_steps(self._trainer),
+                lightning_private.reading_signature_once(self._trainer),
+                self._late_log.installed(),
+            ):
                 yield self
         finally:
             self._outcome = None
@@ -61,15 +65,14 @@ class TrainingSteps(ModuleSteps):
     def forecast(self) -> list[Tensor]:
         return self._updater.planner.forecast() if self._replayed else []
 
-    def log_previous_batch(self) -> None:
-        self._late_log.flush()
+    def after_upload(self) -> None:
+        self._late_log.flush_if_next_is_read()
 
     def start_batch(self) -> None:
         self._batch_is_counted = False
 
     def training_step(self, args: Sequence[Any], kwargs: dict[str, Any], plain_step: Callable[[], Any]) -> Any:
         self._replayed, self._outcome = False, None
-        self._late_log.flush()
         return self.run(args, kwargs, plain_step)
 
     def backward(self, loss: Tensor) -> bool:
@@ -157,6 +160,7 @@ class TrainingSteps(ModuleSteps):
         outcome = self._engine.replay(recording, objective, update, self._clipping())
         self._count(replayed=True)
         self._updated = update is not None
+        self._late_log.flush()  # The step before is logged while the device works on this one.
         if recording.calls and all(map(self._logs_plain_values, recording.calls)):
             # Waiting for the values now would leave the host idle while the device works.
             logged = tensors_in([call.args for call in recording.calls])
@@ -203,6 +207,7 @@ class TrainingSteps(ModuleSteps):
         return Clipping(by_norm=self._trainer.gradient_clip_algorithm in (None, "norm"), limit=float(limit))
 
     def _trace(self, step: Callable[[], Any]) -> Any:
+        self._late_log.flush()
         output = step()
         self._count(replayed=False)
         if output is None or not self._module.automatic_optimization:

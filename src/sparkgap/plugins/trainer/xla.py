@@ -68,7 +68,7 @@ class ReplayingStrategy(OnXLA, TrainerStrategy):
         if self._session and module is not None and device is None and not hooks.batch_transfer(module.trainer):
             uploaded = upload_batch(batch, self._session.runtime, steps.forecast() if steps else ())
         if steps:
-            steps.log_previous_batch()
+            steps.after_upload()
         if uploaded is None or module is None:
             return self._transfer_by_hooks(batch, device, dataloader_idx)
         return lightning_private.after_batch_transfer(module, uploaded, dataloader_idx)
