@@ -93,7 +93,7 @@ def with_fabric():
 def disturbed(rank, disturb):
     class Disturbed(Shared):
         def on_train_batch_start(self, batch, batch_idx):
-            Path(f"pid-{self.global_rank}").write_text(str(os.getpid()))
+            Path(f"pid-{os.getpid()}").touch()  # In the name, since a rank may end in the middle of a write.
             if batch_idx == 2:
                 # Sleeping stands for a collective that never notices its peer's end.
                 disturb() if self.global_rank == rank else time.sleep(0 if scenario == "sigterm" else 600)

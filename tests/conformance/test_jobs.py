@@ -84,5 +84,7 @@ def test_sigterm_to_one_rank_stops_all_with_a_checkpoint(backend):
 def test_the_end_of_one_rank_ends_the_job(backend, scenario):
     result = python(JOB, backend.name, scenario, "2", check=False)
     assert result.returncode != 0 and ("killed" in scenario or "this rank's own error" in result.stderr)
-    for pid in (int(path.read_text()) for path in Path().glob("pid-*")):
+    pids = [int(path.name.removeprefix("pid-")) for path in Path().glob("pid-*")]
+    assert len(pids) == 2
+    for pid in pids:
         assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
