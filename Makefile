@@ -10,9 +10,13 @@ NO_METADATA := TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=none
 demo: .venv/installed
 	$(BIN)/sparkgap demo
 
-test: lint $(NEWER)/installed
+ifdef ARGS
+test: lint
 	$(NO_METADATA) $(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
-ifndef ARGS
+else
+test:
+	$(MAKE) -j 2 --output-sync lint newer-torch-hpu newer-torch-torch_tpu
+	$(NO_METADATA) $(BIN)/pytest -n 2 --dist loadgroup
 	$(MAKE) -j 2 --output-sync test-mesh stand-in-hpu stand-in-torch_tpu
 endif
 
@@ -20,9 +24,11 @@ test-mesh: .venv/installed
 	$(NO_METADATA) $(BIN)/pytest tests/mesh --mesh
 
 # A device cannot be unloaded, so each stand-in has a process of its own.
-stand-in-%: .venv/installed $(NEWER)/installed
-	$(NO_METADATA) $(NEWER)/bin/pytest tests/conformance --device $*
+stand-in-%: .venv/installed
 	$(NO_METADATA) $(BIN)/pytest tests/conformance --device $* -k 'test_one_device or test_ddp'
+
+newer-torch-%: $(NEWER)/installed
+	$(NO_METADATA) $(NEWER)/bin/pytest tests/conformance --device $*
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import logging
 import os
@@ -29,11 +30,17 @@ def pytest_configure(config):
         return
     # No test may ask the metadata host.
     os.environ.update(TPU_SKIP_MDS_QUERY="1", TPU_ACCELERATOR_TYPE="none", PJRT_DEVICE="CPU")
+    # The programs are tiny, so LLVM's optimiser would cost more than all else. XLA's own passes still run.
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
     if config.getoption("mesh"):
         os.environ["CPU_NUM_DEVICES"] = "4"
     if (vendor := STAND_INS / f"for_{config.getoption('device')}").is_dir():
         sys.path[:0] = folders = [str(vendor), str(STAND_INS)]
         os.environ["PYTHONPATH"] = os.pathsep.join(folders)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise each full collection walks the objects of all imported libraries.
 
 
 def pytest_runtest_setup(item):

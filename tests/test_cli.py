@@ -93,7 +93,7 @@ def test_devices(capsys):
 
 @xla
 def test_doctor_passes_and_keeps_secrets():
-    output = python("-m", "sparkgap", "doctor", TPU_API_KEY="hunter2", HOME_TOWN="Ulm").stdout
+    output = python("-m", "sparkgap", "doctor", TPU_API_KEY="hunter2", HOME_TOWN="Ulm", XLA_FLAGS=None).stdout
     assert output.count("\n  ok ") == 4 and output.endswith("All checks passed.\n")
     assert "torch_xla" in output and "PJRT_DEVICE=CPU" in output and "hunter2" not in output and "Ulm" not in output
 

@@ -77,7 +77,8 @@ def test_replayed_with_the_cpus_result(model):
 def test_the_example_learns_a_text_file():
     Path("text.txt").write_text("\n".join(TEXTS * 2), encoding="utf-8-sig")
     example = Path(__file__).parents[1] / "examples" / "finetune_lm.py"
-    output = python(str(example), "text.txt", "--epochs", "2", "--batch-size", "4", "--output", "tuned").stdout
+    options = ("--epochs", "2", "--batch-size", "4", "--output", "tuned")
+    output = python(str(example), "text.txt", *options, XLA_FLAGS=None).stdout
     first, last = map(float, re.findall(r"epoch \d: loss ([\d.]+)", output))
     assert last < first and re.search(r"replayed steps +8 training", output)
     assert Path("tuned/model.safetensors").exists()

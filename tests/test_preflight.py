@@ -22,6 +22,11 @@ BATCH = next(iter(loader()))
 GIB = 2**30
 
 
+@pytest.fixture(autouse=True)
+def _compiler_at_its_defaults(monkeypatch):
+    monkeypatch.setattr(worker, "_DROPPED", (*worker._DROPPED, "XLA_FLAGS"))
+
+
 @pytest.fixture(scope="module")
 def session():
     with Session() as shared:
@@ -178,9 +183,8 @@ def broken():
 
 def test_the_command_compares_slices():
     Path("train.py").write_text(SCRIPT)
-    ended = python(
-        "-m", "sparkgap", "preflight", "train.py:build", "--tpu", "v5e-1", "--tpu", "v6e-1", "--json", check=False
-    )
+    options = ("--tpu", "v5e-1", "--tpu", "v6e-1", "--json")
+    ended = python("-m", "sparkgap", "preflight", "train.py:build", *options, check=False, XLA_FLAGS=None)
     assert ended.returncode == 1, ended.stderr
     found = [(row["tpu"], row["fits"], row["fallbacks"]) for row in json.loads(ended.stdout)]
     assert found == [("v5e-1", False, []), ("v6e-1", True, [])]
