@@ -59,6 +59,14 @@ def test_batch_norm(same_on_both, shape, training):
     same_on_both(normalise, shape, [3], [3])
 
 
+def test_batch_norm_has_second_derivatives(same_on_both):
+    def penalty(x, weight):
+        output = F.batch_norm(x, None, None, weight, training=True)
+        return torch.autograd.grad(output.sin().sum(), x, create_graph=True)[0]
+
+    same_on_both(penalty, [40, 3, 2], [3])
+
+
 @pytest.mark.parametrize("index", [lambda x: x > 0, lambda x: x[:, 0] > 0, lambda x: (x[:, 0] > 0).long()])
 def test_assigning_a_number(same_on_both, index):
     def assign(x):

@@ -46,8 +46,9 @@ def _batch_norm(
     rows = channels_last.reshape(-1, x.shape[1]).to(torch.promote_types(x.dtype, torch.float32))
     if training:
         mean = rows.sum(0) / len(rows)
-        centred = rows - mean
-        variance = (centred * centred).sum(0) / len(rows)
+        # `drift` is zero. The mean's gradient goes through it by channel, which saves two passes over the rows.
+        centred, drift = rows - mean.detach(), mean - mean.detach()
+        variance = (centred * centred).sum(0) / len(rows) - drift * drift
         if running_mean is not None and running_var is not None:
             with torch.no_grad():
                 running_mean.copy_(running_mean + momentum * (mean - running_mean))
@@ -55,11 +56,11 @@ def _batch_norm(
     elif running_mean is None or running_var is None:
         raise RuntimeError("Batch norm needs running_mean and running_var in evaluation mode.")
     else:
-        centred = rows - running_mean
+        centred, drift = rows - running_mean, rows.new_zeros(x.shape[1])
         variance = running_var.to(rows.dtype)
     scale = torch.rsqrt(variance + eps)
-    result = centred * (scale if weight is None else scale * weight)
-    result = (result if bias is None else result + bias).to(x.dtype)
+    scale = scale if weight is None else scale * weight
+    result = (centred * scale + ((0 if bias is None else bias) - drift * scale)).to(x.dtype)
     # The clone is free, and spares in-place operations on the result from being written back through a view.
     return result.view(channels_last.shape).movedim(-1, 1).clone(memory_format=torch.contiguous_format)
 
