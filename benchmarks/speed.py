@@ -86,7 +86,7 @@ def draw(results: Results, path: Path) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(PLAN), help=f"any of {', '.join(PLAN)}")
-    parser.add_argument("--runs", type=int, default=3, help="runs of each contender")
+    parser.add_argument("--runs", type=int, default=5, help="runs of each contender")
     parser.add_argument("--peers", nargs="*", choices=list(CONTENDERS), help="compare with stock and these alone")
     parser.add_argument("--chart", type=Path, help="write a chart to this file")
     arguments = parser.parse_args()
