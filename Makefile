@@ -5,7 +5,7 @@ NEWER := .venv-torch-2.13
 # With torch_xla installed, any Trainer() asks the cloud metadata host for a TPU unless both are set.
 NO_METADATA := TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=none
 
-.PHONY: demo test test-mesh lint bench bench-memory bench-mesh bench-preflight
+.PHONY: demo test test-mesh lint bench bench-memory bench-overlap bench-mesh bench-preflight
 
 demo: .venv/installed
 	$(BIN)/sparkgap demo
@@ -38,7 +38,7 @@ lint: .venv/installed
 bench: .venv/installed
 	$(NO_METADATA) $(BIN)/python benchmarks/speed.py $(ARGS)
 
-bench-memory bench-mesh bench-preflight: bench-%: .venv/installed
+bench-memory bench-overlap bench-mesh bench-preflight: bench-%: .venv/installed
 	$(NO_METADATA) $(BIN)/python benchmarks/$*.py
 
 .venv/installed: pyproject.toml constraints.txt

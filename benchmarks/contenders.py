@@ -20,7 +20,7 @@ import torch._dynamo  # Every optimizer imports it. Up here, that is on no conte
 import torch_xla
 from workloads import Workload
 
-import sparkgap
+from sparkgap import SingleDeviceXLAStrategy, XLAStrategy
 
 Tick = Callable[[torch.Tensor], None]
 _INDUCTOR_CACHE = tempfile.TemporaryDirectory()
@@ -28,7 +28,7 @@ _INDUCTOR_CACHE = tempfile.TemporaryDirectory()
 
 def with_sparkgap(workload: Workload, tick: Tick) -> None:
     replay = "require" if workload.automatic_optimization else True
-    _fit(workload, tick, strategy=sparkgap.SingleDeviceXLAStrategy(replay=replay))
+    _fit(workload, tick, strategy=SingleDeviceXLAStrategy(replay=replay))
 
 
 def stock(workload: Workload, tick: Tick) -> None:
@@ -74,6 +74,42 @@ def cpu_inductor(workload: Workload, tick: Tick) -> None:
 
 def program_alone(workload: Workload, tick: Tick) -> None:
     """The limit: sparkgap's own program, fed its own results, with nothing else on the host."""
+    steps = len(workload.batches)
+
+    def repeat(launch: Callable[[], torch.Tensor]) -> None:
+        for _ in range(steps):
+            tick(_read(launch()))
+
+    _with_program(workload, repeat)
+
+
+def program_in_loop(workload: Workload, tick: Tick) -> None:
+    """The limit for any strategy: the same within Lightning's loop, with no upload, guard, schedule or logging."""
+    loader = workload.train_dataloader()
+
+    def fit(launch: Callable[[], torch.Tensor]) -> None:
+        losses, nothing = [], torch.zeros(())
+
+        class Launching(L.LightningModule):
+            automatic_optimization = False
+
+            def training_step(self, batch: Any, batch_idx: int) -> torch.Tensor:
+                losses.append(launch())
+                return nothing  # Lightning would detach the loss, which is work for the device.
+
+            def train_dataloader(self) -> Any:
+                return loader
+
+            def configure_optimizers(self) -> None:
+                return None
+
+        _fit(Launching(), lambda _: tick(_read(losses.pop())), accelerator="cpu")
+
+    _with_program(workload, fit)
+
+
+def _with_program(workload: Workload, drive: Callable[[Callable[[], torch.Tensor]], None]) -> None:
+    """Have sparkgap compile a step, and give `drive` a function that launches it and returns the loss."""
     from sparkgap.backends.xla import private, program
 
     call, run = program.XLAProgram.__call__, private.run_cached
@@ -83,20 +119,28 @@ def program_alone(workload: Workload, tick: Tick) -> None:
             (compiled._unshuffle[index], compiled._arguments.index(position))
             for index, position in enumerate(compiled._mutated)
         ]
-        for _ in range(steps):
-            results = run(key, arguments)
+        results: list[torch.Tensor] = []
+
+        def launch() -> torch.Tensor:
+            results[:] = run(key, arguments)
             for result, argument in changed:
                 arguments[argument] = results[result]
-            tick(private.download(results[:1])[0])
+            return results[0]
+
+        drive(launch)
         return results
 
     def call_repeatedly(compiled: Any, inputs: Any) -> Any:
         with mock.patch.object(private, "run_cached", partial(repeat, compiled)):
             return call(compiled, inputs)
 
-    steps, workload.batches = len(workload.batches), workload.batches[:1]
+    workload.batches = workload.batches[:1]
     with mock.patch.object(program.XLAProgram, "__call__", call_repeatedly):
         with_sparkgap(workload, lambda _: None)
+
+
+def _read(loss: torch.Tensor) -> torch.Tensor:
+    return torch_xla._XLAC._xla_get_cpu_tensors([loss])[0]
 
 
 def on_mesh(sharding: str, workload: Workload, tick: Tick) -> float:
@@ -110,7 +154,7 @@ def on_mesh(sharding: str, workload: Workload, tick: Tick) -> float:
         held = sum(shards[0][0].nbytes for shards in torch_xla._XLAC._get_local_shards(tensors))
         shares.append(held / sum(tensor.nbytes for tensor in tensors))
 
-    strategy = sparkgap.XLAStrategy(sharding, split_batches=True, replay="require")
+    strategy = XLAStrategy(sharding, split_batches=True, replay="require")
     _fit(workload, tick, L.pytorch.callbacks.LambdaCallback(on_train_end=measure), strategy=strategy)
     return shares[0]
 
@@ -134,6 +178,7 @@ CONTENDERS = {
     "cpu": cpu_eager,
     "inductor": cpu_inductor,
     "program": program_alone,
+    "looped-program": program_in_loop,
 }
 ON_MESH = {
     "mesh-hand-written": hand_written_on_mesh,
@@ -143,7 +188,7 @@ ON_MESH = {
 XLA_PEERS = ("stock", "openxla", "hand-written")
 
 
-def _fit(workload: Workload, tick: Tick, *callbacks: L.Callback, **options: Any) -> None:
+def _fit(workload: L.LightningModule, tick: Tick, *callbacks: L.Callback, **options: Any) -> None:
     """One epoch, without logger, bar or checkpoints."""
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.simplefilter("ignore")

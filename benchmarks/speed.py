@@ -49,7 +49,7 @@ def targets(results: Results) -> Iterator[Target]:
         ours, stock = figures["sparkgap"], figures["stock"]
         gains[workload] = stock.step_ms / ours.step_ms
         # The program alone repeats its first learning rate, so its loss is another.
-        error = max(abs(other.loss - ours.loss) for name, other in figures.items() if name != "program")
+        error = max(abs(other.loss - ours.loss) for name, other in figures.items() if "program" not in name)
         yield Target(f"{workload}: largest difference of final losses", error, most=LOSS_TOLERANCE)
         yield Target(f"{workload}: speed, over stock's", gains[workload], least=OVER_STOCK.get(workload, 1.0))
         if workload in NAMES:
@@ -100,6 +100,9 @@ def main() -> int:
         names, steps = PLAN[workload]
         chosen = [name for name in names if arguments.peers is None or name in (*PAIR, *arguments.peers)]
         results[workload] = timing.take_turns(chosen, workload, steps, arguments.runs)
+        if workload in NAMES:
+            pair = {name: results[workload][name] for name in PAIR}
+            results[workload] |= timing.with_median_starts(pair, workload, arguments.runs)
         for name, (step, first, tenth, peak, *_) in results[workload].items():
             gain = results[workload]["stock"].step_ms / step
             print(f"| {workload} | {name} | {step:.2f} | {gain:.1f}x | {first:.2f} | {tenth:.2f} | {peak:.0f} |")

@@ -33,6 +33,11 @@ class Figures(NamedTuple):
     """The part of the parameters and the optimizer's state that one device holds."""
 
 
+def median_step(times: Sequence[float]) -> float:
+    """The seconds per step, given the time at the end of each."""
+    return statistics.median(end - begin for begin, end in pairwise(times[WARM_UP - 1 :]))
+
+
 def run_once(contender: str, name: str, steps: int) -> Figures:
     gc.collect()  # The last run's model is in a cycle with its Trainer.
     workload, losses, times = workloads.make(name, steps), [], []
@@ -43,9 +48,8 @@ def run_once(contender: str, name: str, steps: int) -> Figures:
 
     start = time.perf_counter()
     share = {**contenders.CONTENDERS, **contenders.ON_MESH}[contender](workload, tick)
-    median = statistics.median(end - begin for begin, end in pairwise(times[WARM_UP - 1 :]))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    return Figures(1000 * median, times[0] - start, times[9] - start, peak, losses[-1], share or 1.0)
+    return Figures(1000 * median_step(times), times[0] - start, times[9] - start, peak, losses[-1], share or 1.0)
 
 
 def take_turns(names: Sequence[str], workload: str, steps: int, runs: int) -> dict[str, Figures]:
@@ -60,4 +64,19 @@ def take_turns(names: Sequence[str], workload: str, steps: int, runs: int) -> di
     return {
         name: rounds[0][name]._replace(step_ms=statistics.median(figures[name].step_ms for figures in rounds))
         for name in names
+    }
+
+
+def with_median_starts(figures: dict[str, Figures], workload: str, runs: int) -> dict[str, Figures]:
+    """A process starts only once, so a median of the times to the first steps takes further processes."""
+    starts = {name: [first] for name, first in figures.items()}
+    for _ in range(runs - 1):
+        for name in figures:
+            starts[name] += take_turns([name], workload, steps=12, runs=1).values()
+    return {
+        name: figures[name]._replace(
+            first_step_s=statistics.median(start.first_step_s for start in starts[name]),
+            tenth_step_s=statistics.median(start.tenth_step_s for start in starts[name]),
+        )
+        for name in figures
     }

@@ -65,3 +65,28 @@ def _isolated(tmp_path, monkeypatch, caplog):
     torch.set_num_threads(1)  # The suite runs one worker per core.
     for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
         monkeypatch.setattr(logging.getLogger(name), "handlers", [caplog.handler])
+
+
+@pytest.fixture
+def same_on_both():
+    """Checks that a function of random tensors has the CPU's values and gradients on XLA."""
+    import torch
+    from harness import assert_same
+
+    from sparkgap.backends.xla import XLABackend
+
+    runtime = XLABackend().start(0)
+
+    def results(function, shapes, device):
+        torch.manual_seed(0)
+        inputs = [torch.randn(shape).to(device).requires_grad_() for shape in shapes]
+        output = function(*inputs)
+        weights = torch.randn(output.shape).to(device)
+        grads = torch.autograd.grad(output, inputs, weights) if output.requires_grad else None
+        runtime.cut()
+        return output, grads
+
+    with runtime.activated():
+        yield lambda function, *shapes: assert_same(
+            results(function, shapes, runtime.device), results(function, shapes, "cpu"), 2e-5
+        )

@@ -25,6 +25,18 @@ class CNN(Gentle):
         )
 
 
+class Decoder(Gentle):
+    """Made of layers that torch_xla gets wrong."""
+
+    def build(self):
+        return nn.Sequential(
+            *(nn.Unflatten(1, (4, 2, 2)), nn.Conv2d(4, 8, 1), nn.ELU(), nn.PixelShuffle(2)),
+            *(nn.Upsample(scale_factor=1.7), nn.Conv2d(2, 2, 1), nn.ReLU6()),
+            *(nn.Upsample(scale_factor=2), nn.Upsample(scale_factor=0.3, mode="bilinear")),
+            *(nn.Flatten(), nn.Linear(18, 4)),
+        )
+
+
 class Transformer(Gentle):
     def build(self):
         layer = nn.TransformerEncoderLayer(16, 2, 32, dropout=0, batch_first=True, norm_first=True, activation="gelu")

@@ -1,3 +1,5 @@
+import os
+
 import lightning as L
 import psutil
 import pytest
@@ -206,3 +208,19 @@ def test_one_device_of_several():
         """,
         CPU_NUM_DEVICES="4",
     )
+
+
+@pytest.mark.parametrize(("chosen", "seen"), [(None, "0"), ("1", "1")])
+def test_the_cpu_client_is_synchronous_unless_the_user_chose_and_no_child_inherits_that(monkeypatch, chosen, seen):
+    import torch_xla
+
+    from sparkgap.backends.xla.runtime import XLARuntime
+
+    name, devices, at_start = "PJRT_CPU_ASYNC_CLIENT", torch_xla.devices(), []
+    monkeypatch.delenv(name, raising=False)
+    if chosen:
+        monkeypatch.setenv(name, chosen)
+    monkeypatch.setattr(torch_xla, "devices", lambda: at_start.append(os.environ.get(name)) or devices)
+    XLARuntime(0)
+    assert at_start == [seen]
+    assert os.environ.get(name) == chosen

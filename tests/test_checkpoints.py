@@ -278,3 +278,18 @@ def test_other_load_errors_stay_as_they_are():
     torch.save({"value": nn.ReLU()}, "code.ckpt")
     with pytest.raises(Exception, match="Weights only load failed"):
         XLACheckpointIO().load_checkpoint("code.ckpt", weights_only=True)
+
+
+@pytest.mark.xla
+def test_large_tensors_are_fetched_apart_and_small_ones_together(monkeypatch):
+    from sparkgap.backends.xla import XLABackend
+    from sparkgap.plugins import placement
+
+    def download(tensors):
+        transfers.append([len(tensor) for tensor in tensors])
+        return [tensor.cpu() for tensor in tensors]
+
+    monkeypatch.setattr(placement, "_CHUNK_BYTES", 400)
+    transfers, expected = [], [torch.randn(size) for size in (100, 101, 3, 4)]
+    assert_same(placement.host_copy(XLABackend().start(0).upload(expected), download), expected)
+    assert transfers == [[100], [101], [3, 4]]

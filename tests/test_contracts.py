@@ -120,7 +120,7 @@ class TestLightning:
     def test_the_loop_state_that_replay_reads(self):
         class Probe(Net):
             def optimizer_step(self, epoch, batch_idx, optimizer, closure):
-                assert lightning_private.is_plain_closure(closure)
+                assert lightning_private.Stoppable(self.trainer, closure).is_plain
                 optimizer.step(closure)
 
             def on_after_backward(self):
@@ -130,6 +130,25 @@ class TestLightning:
 
         seen = fit(Probe, "cpu", accumulate_grad_batches=2, limit_train_batches=3).module.seen
         assert seen == [True, False, False]
+
+    def test_a_stopped_closure_is_counted_like_a_whole_one_and_can_run_again(self):
+        class Stopping(Net):
+            def optimizer_step(self, epoch, batch_idx, optimizer, closure):
+                self.closure = lightning_private.Stoppable(self.trainer, closure)
+                self.closure.run()
+                self.seen.append(self.net[0].bias.grad is None)
+                closure()
+                self.seen.append(self.net[0].bias.grad is None)
+
+            def training_step(self, batch, batch_idx):
+                if not self.closure.has_stopped:
+                    self.closure.stop_after_step()
+                return self.loss(batch)
+
+        run = fit(Stopping, "cpu", limit_train_batches=1)
+        progress = run.trainer.fit_loop.state_dict()["epoch_loop.automatic_optimization.optim_progress"]
+        assert run.module.seen == [True, False]
+        assert progress["optimizer"]["zero_grad"]["total"] == {"ready": 2, "started": 2, "completed": 2}
 
     def test_sigterm_is_only_noted_until_it_is_acted_on(self):
         fitter, noted = trainer("cpu"), []
@@ -208,3 +227,15 @@ class TestTorchXLA:
         with pytest.raises(HostRoundTrip):
             runtime.rehearse(lambda tensors: [tensors[0] * tensors[1].sum().item()], inputs)
         assert inputs[1].tolist() == [1, 1]
+
+
+@pytest.mark.xla
+def test_a_fingerprint_depends_on_the_wiring_and_on_nothing_else():
+    from sparkgap.backends.xla import XLABackend, private
+
+    def key(chosen):
+        pair = runtime.upload([torch.randn(3), torch.randn(3)])
+        return private.compile_graph([private.fingerprint([pair[0] + pair[1], pair[chosen].sin()])], [])
+
+    runtime = XLABackend().start(0)
+    assert key(0) == key(0) != key(1)

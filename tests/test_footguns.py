@@ -633,6 +633,14 @@ class StepsEveryOtherBatch(Net):
 
 
 @replayed
+class StepsTwiceOnOneBatch(Net):
+    def optimizer_step(self, epoch, batch_idx, optimizer, optimizer_closure):
+        optimizer.step(optimizer_closure)
+        with optimizer.register_step_pre_hook(lambda *_: None):  # This one is not part of the step's program.
+            optimizer.step(optimizer_closure)
+
+
+@replayed
 class EditsGradientsInClosure(Net):
     def optimizer_step(self, epoch, batch_idx, optimizer, closure):
         def flipped():

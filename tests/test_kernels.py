@@ -4,30 +4,9 @@ import random
 
 import pytest
 import torch
-from harness import assert_same
 from torch.nn import functional as F
 
-from sparkgap.backends.xla import XLABackend
-
 pytestmark = pytest.mark.xla
-
-
-@pytest.fixture
-def same_on_both():
-    runtime = XLABackend().start(0)
-
-    def results(function, shapes, device):
-        torch.manual_seed(0)
-        inputs = [torch.randn(shape).to(device).requires_grad_() for shape in shapes]
-        output = function(*inputs)
-        grads = torch.autograd.grad(output, inputs, torch.randn(output.shape).to(device))
-        runtime.cut()
-        return output, grads
-
-    with runtime.activated():
-        yield lambda function, *shapes: assert_same(
-            results(function, shapes, runtime.device), results(function, shapes, "cpu"), 2e-5
-        )
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -75,3 +54,45 @@ def test_assigning_a_number(same_on_both, index):
         return y
 
     same_on_both(assign, [4, 3])
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_convolutions(same_on_both, seed):
+    rng = random.Random(seed)
+    kernel = [rng.choice([1, 2, 3, 3, 5]) for _ in range(rng.choice([1, 2, 2, 2]))]
+    options = {
+        "stride": [rng.randint(1, min(size + (seed % 4 == 0), 3)) for size in kernel],
+        "padding": [rng.randint(0, size) for size in kernel],
+    }
+    convolve = F.conv1d if len(kernel) == 1 else F.conv2d
+    shapes = [[2, 3, *[size + rng.randrange(6) for size in kernel]], [32, 3, *kernel], [32]]
+    same_on_both(lambda *tensors: convolve(*tensors, **options), *shapes[: rng.choice([2, 3])])
+
+
+@pytest.mark.parametrize(
+    ("convolve", "weight", "as_product"),
+    [
+        (F.conv2d, [16, 4, 3, 3], True),
+        (F.conv2d, [4, 4, 3, 3], False),
+        (lambda x, weight: F.conv2d(x, weight, stride=2, padding=1), [16, 4, 3, 3], True),
+        (lambda x, weight: F.conv2d(x, weight, padding="same"), [16, 4, 3, 3], True),
+        (lambda x, weight: F.conv2d(x, weight, dilation=2), [16, 4, 3, 3], False),
+        (lambda x, weight: F.conv2d(x, weight, groups=2), [16, 2, 3, 3], False),
+        (F.conv_transpose2d, [4, 16, 3, 3], False),
+        (F.conv2d, [64, 4, 6, 6], False),
+    ],
+)
+def test_which_convolutions_become_products(same_on_both, convolve, weight, as_product):
+    from torch_xla.debug import metrics
+
+    before = metrics.counter_value("xla::mm")
+    same_on_both(convolve, [2, 4, 7, 8], weight)
+    assert (metrics.counter_value("xla::mm") != before) == as_product
+
+
+def test_convolutions_have_second_derivatives(same_on_both):
+    def penalty(x, weight):
+        output = F.conv2d(x, weight / 8, stride=2, padding=1)
+        return torch.autograd.grad(output.sin().sum(), x, create_graph=True)[0]
+
+    same_on_both(penalty, [2, 3, 6, 5], [16, 3, 3, 3])

@@ -7,7 +7,7 @@ import pytest
 import torch
 from harness import Counts, assert_same, fit, loader, matches_cpu, trainer
 from lightning.pytorch import callbacks
-from models import CNN, GAN, LSTM, MLP, Transformer
+from models import CNN, GAN, LSTM, MLP, Decoder, Transformer
 from torch import nn, optim
 from torch.optim import lr_scheduler, swa_utils
 
@@ -17,7 +17,9 @@ both = pytest.mark.parametrize("replay", [True, False])
 
 
 @both
-@pytest.mark.parametrize(("model", "replays"), [(MLP, 1), (CNN, 1), (Transformer, 1), (LSTM, 0), (GAN, 0)])
+@pytest.mark.parametrize(
+    ("model", "replays"), [(MLP, 1), (CNN, 1), (Decoder, 1), (Transformer, 1), (LSTM, 0), (GAN, 0)]
+)
 def test_models(model, replays, replay):
     run = matches_cpu(model, replay, max_epochs=2, limit_train_batches=6, tolerance=5e-5)
     assert run.report.replayed_steps == 12 * replays * replay

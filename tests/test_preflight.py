@@ -67,6 +67,11 @@ def test_the_parity_suites_models_compile(judge, model, chip, precision, count, 
     assert result.flops > 0 and result.global_batch_size == 8 * count
 
 
+def test_the_repaired_operators_compile(judge):
+    result = judge(models.Decoder(), "v5e-8", "bf16-mixed", "fsdp")
+    assert (result.fits, result.fallbacks, result.notes, result.cpu_operators) == (True, [], [], [])
+
+
 def test_memory_and_flops_agree_with_arithmetic(judge):
     module, batch = on_meta(4096, 3), (torch.ones(1024, 16), torch.zeros(1024, dtype=torch.long))
     weights = sum(parameter.numel() for parameter in module.parameters())

@@ -9,6 +9,8 @@ from harness import Counts, Net, assert_same, fit, in_new_process, loader, match
 from torch import nn
 from torch.optim import SGD, Adam, AdamW, lr_scheduler
 
+from sparkgap.torch_private import storage_id
+
 pytestmark = pytest.mark.xla
 
 OPTIMIZERS = {
@@ -57,6 +59,23 @@ def test_a_learning_rate_that_meets_other_constants_compiles_nothing(replay):
             self.trainer.optimizers[0].param_groups[0]["lr"] = rates[batch_idx]
 
     assert sum(counted(Sweeping, replay)[1].per_step("compiles")[3:]) == 0
+
+
+def test_small_parameters_fill_several_packs_of_which_one_may_dissolve():
+    class Wide(Net):
+        def build(self):
+            return nn.Sequential(nn.Linear(16, 64), *(nn.Linear(64, 64) for _ in range(18)), nn.Linear(64, 4))
+
+        def on_train_batch_start(self, batch, batch_idx):
+            self.net[0].bias.requires_grad_(batch_idx != 2)
+
+        def on_train_batch_end(self, *_):
+            state = self.trainer.optimizers[0].state.values()
+            memories.append(len({storage_id(entry["exp_avg"]) for entry in state}))
+
+    memories = []
+    matches_cpu(Wide, limit_train_batches=4, tolerance=2e-4)
+    assert memories[4:] == [2, 2, 33, 33]  # The first pack has 16 layers.
 
 
 def test_weights_are_updated_in_the_buffers_that_they_had():

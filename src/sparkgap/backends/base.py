@@ -101,6 +101,9 @@ class Runtime(Device, Protocol):
     def laid_out_like(self, tensor: Tensor, model: Tensor) -> Tensor:
         """Return an equal tensor that will lie on the devices as `model` does."""
 
+    def cut_behind(self, results: Sequence[Tensor]) -> None:
+        """Cut, and make sure that no cached program of a similar graph computes `results`. This takes a little time."""
+
     def expect_reads(self, tensors: Sequence[Tensor]) -> None:
         """Have the first read of any of these small tensors fetch them all. This replaces the previous call's."""
 

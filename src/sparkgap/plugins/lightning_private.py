@@ -299,9 +299,35 @@ def starting_next_epoch_afresh(
         yield
 
 
-def is_plain_closure(closure: Any) -> bool:
-    """Whether `closure` is Lightning's own: the step, `zero_grad` and the backward pass, with nothing added."""
-    return type(closure) is Closure
+class Stoppable:
+    """The closure of one optimizer step, which its training step can bring to an early end."""
+
+    def __init__(self, trainer: Trainer, closure: Any) -> None:
+        self._trainer, self._closure = trainer, closure
+        self.is_plain = type(closure) is Closure
+        """Whether it is Lightning's own: the step, `zero_grad` and the backward pass, with nothing added."""
+        self._skipped: tuple[Any, Any] | None = None
+
+    @property
+    def has_stopped(self) -> bool:
+        return self._skipped is not None
+
+    def run(self) -> Any:
+        try:
+            return self._closure()
+        finally:
+            if self._skipped:  # A hook may run the closure again.
+                self._closure._zero_grad_fn, self._closure._backward_fn = self._skipped
+
+    def stop_after_step(self) -> None:
+        """Count `zero_grad` and the backward pass of a plain closure as done."""
+        closure = self._closure
+        self._skipped = closure._zero_grad_fn, closure._backward_fn
+        closure._zero_grad_fn = closure._backward_fn = None
+        progress = self._trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.zero_grad
+        progress.increment_ready()
+        progress.increment_started()
+        progress.increment_completed()
 
 
 def skips_backward(trainer: Trainer) -> bool:
@@ -346,85 +372,42 @@ def log_again(trainer: Trainer, hook: str, name: str, value: Tensor, batch_size:
     return True
 
 
-class LateLog:
-    """Postpones a training step's `self.log` calls until someone reads logged values, or the next step is launched.
-
-    The progress bar does not count as a reader: it shows the values of the step before.
-    """
+class TrainingValues:
+    """The values that a fit's training batches have logged."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
-        self._log: Callable[[], Any] | None = None
-        self._batch: tuple[Any, Any] = (None, None)
-        self._batch_has_ended = False
-        self._is_bar = False
-        self._end_batch = trainer._logger_connector.on_batch_end
+        self._results, self._connector = trainer.fit_loop.epoch_loop._results, trainer._logger_connector
 
     @property
-    def is_waiting(self) -> bool:
-        return self._log is not None
+    def batch(self) -> tuple[Any, Any]:
+        """The batch by which new values are weighed, and its size once that is known."""
+        return self._results.batch, self._results.batch_size
 
-    def postpone(self, log: Callable[[], Any]) -> None:
-        results = self._trainer.fit_loop.epoch_loop._results
-        self._log, self._batch = log, (results.batch, results.batch_size)
-        # An epoch's first calls reset the values of the last epoch, so they keep their place among other hooks'.
-        if self._trainer._logger_connector._first_loop_iter is not False or not self._trainer._results:
-            self.flush()
+    @batch.setter
+    def batch(self, batch: tuple[Any, Any]) -> None:
+        self._results.batch, self._results.batch_size = batch
 
-    def flush_if_next_is_read(self) -> None:
-        """Call this before a batch starts. If its own values will be read at once, it need not wait twice."""
-        trainer = self._trainer
-        if self._log and (trainer.is_last_batch or (trainer.loggers and trainer._logger_connector.should_update_logs)):
-            self.flush()
+    def are_first(self) -> bool:
+        """Whether this is an epoch's first batch, or nothing has been logged yet."""
+        return self._connector._first_loop_iter is not False or not self._results
 
-    def flush(self) -> None:
-        log, self._log = self._log, None
-        has_ended, self._batch_has_ended = self._batch_has_ended, False
-        if log is None:
-            return
-        # Lightning weighs logged values by the size of the present batch, which may be the next one by now.
-        results = self._trainer.fit_loop.epoch_loop._results
-        present = (results.batch, results.batch_size)
-        (results.batch, results.batch_size), self._batch = self._batch, (None, None)
-        log()
-        if has_ended:
-            self._end_batch()
-            results.batch, results.batch_size = present
+    def go_to_loggers(self) -> bool:
+        """Whether the loggers get the values of the batch that is starting."""
+        return bool(self._trainer.loggers and self._connector.should_update_logs)
 
     @contextmanager
-    def installed(self) -> Iterator[None]:
-        results, connector = self._trainer.fit_loop.epoch_loop._results, self._trainer._logger_connector
-        bar = self._trainer.progress_bar_callback
-        wrappers: list[tuple[Any, str, Callable[..., Any]]] = [
-            (results, "metrics", self._read),
-            (connector, "on_batch_end", self._end_or_wait),
-            (connector, "epoch_end_reached", self._read),
-            *([(bar, "get_metrics", self._read_for_bar)] if bar else []),
+    def wrapping(self, read: Callable[..., Any], end_batch: Callable[..., None]) -> Iterator[None]:
+        """Wrap each read of the values, and the end of each batch. A wrapper's first argument is the stock function."""
+        wrappers = [
+            (self._results, "metrics", read),
+            (self._connector, "epoch_end_reached", read),
+            (self._connector, "on_batch_end", end_batch),
         ]
         with ExitStack() as stack:
             for owner, name, wrapper in wrappers:
                 stack.enter_context(mock.patch.object(owner, name, functools.partial(wrapper, getattr(owner, name))))
             yield
-
-    def _read(self, read: Callable[..., Any], *args: Any) -> Any:
-        if not self._is_bar:
-            self.flush()
-        return read(*args)
-
-    def _end_or_wait(self, end_batch: Callable[[], None]) -> None:
-        if self._log:
-            self._batch_has_ended = True
-            results = self._trainer.fit_loop.epoch_loop._results
-            results.batch = results.batch_size = None
-        else:
-            end_batch()
-
-    def _read_for_bar(self, read: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._is_bar = not self._trainer.is_last_batch
-        try:
-            return read(*args, **kwargs)
-        finally:
-            self._is_bar = False
 
 
 @contextmanager
@@ -465,6 +448,11 @@ def transfer_hook_owner(trainer: Trainer) -> Any:
 
 def after_batch_transfer(module: LightningModule, batch: Any, dataloader_idx: int) -> Any:
     return module._call_batch_hook("on_after_batch_transfer", batch, dataloader_idx)
+
+
+def logged_tensors(trainer: Trainer) -> list[Tensor]:
+    """The running values of what the present loop has logged, but for metric objects."""
+    return [metric.value for metric in (trainer._results or {}).values() if metric.is_tensor]
 
 
 def fetch_step_values(trainer: Trainer, download: Callable[[Sequence[Tensor]], list[Tensor]]) -> None:

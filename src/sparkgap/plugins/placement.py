@@ -61,7 +61,7 @@ def to_host(module: Module, optimizers: Iterable[Optimizer], target: Device) -> 
 
 
 def host_copy(data: Any, download: _Transfer, only: Callable[[Tensor], bool] = lambda _: True) -> Any:
-    """Return nested collections with their device tensors replaced by CPU copies, fetched together."""
+    """Return nested collections with their device tensors replaced by CPU copies. Small ones travel together."""
     found: list[Tensor] = []
     map_tensors(data, lambda tensor: found.append(tensor) or tensor)  # type: ignore[func-returns-value]
     copies = _download_once([t for t in found if not (t.is_cpu or t.is_meta) and only(t)], download)
@@ -143,7 +143,9 @@ def _upload_once(tensors: Sequence[Tensor], upload: _Transfer) -> dict[int, Tens
 def _download_once(tensors: Sequence[Tensor], download: _Transfer) -> dict[int, Tensor]:
     """Map the `id` of each device tensor to its copy. Tensors that are the same memory stay so."""
     distinct = {id(tensor): tensor for tensor in tensors}
-    copies = dict(zip(distinct, download(list(distinct.values())), strict=True)) if distinct else {}
+    copies: dict[int, Tensor] = {}
+    for chunk in _chunks(list(distinct.values())):  # A transfer holds all of its tensors twice on the host.
+        copies.update(zip(map(id, chunk), download(chunk), strict=True))
     first: dict[int, Tensor] = {}
     for key, tensor in distinct.items():
         # A lazy view has no offset or strides, so only one that covers its storage can be compared, and by value.

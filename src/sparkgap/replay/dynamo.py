@@ -346,6 +346,8 @@ def _compiling() -> Iterator[None]:
             mock.patch.object(WrapperUserFunctionVariable, "call_function", call_wrapper),
             # It would tokenize each source file, for the sake of a log line.
             mock.patch("torch._dynamo.symbolic_convert.get_funcname", lambda *_: None),
+            # It would flush the processor's caches to time the guards, for the sake of another.
+            mock.patch("torch._dynamo.guards.profile_guard_manager", lambda *_: 0.0),
             # It would write capturable=True into the groups of an optimizer that the step changes.
             mock.patch.object(OptimizerVariable, "_set_capturable", lambda *_: None),
         ):

@@ -59,7 +59,7 @@ class Engine:
         self._forward_context = forward_context
         self._programs: dict[Hashable, TensorFunction] = {}
         self._rehearsals: dict[Hashable, Rehearsal | Unreplayable] = {}
-        self._grad_packs: dict[int, Pack] = {}
+        self._grad_packs: dict[Hashable, dict[int, Pack]] = {}
 
     def release(self) -> None:
         self._programs.clear()
@@ -102,7 +102,8 @@ class Engine:
             fusion = _Fusion(tuple(positions[id(p)] for p in update.parameters), update.layout, clipping)
         function = partial(self._step, graph, objective, fusion, nullcontext)
         arguments = [*inputs, *update.tensors] if update else inputs
-        results = self._run((graph, objective, fusion), function, arguments, keep=graph.batch_inputs)
+        key = (graph, objective, fusion)
+        results = self._run(key, function, arguments, keep=graph.batch_inputs)
         if update:
             update.commit()
         for slot, value, requires_grad in zip(recording.slots, results, graph.slot_requires_grad, strict=False):
@@ -116,24 +117,25 @@ class Engine:
         loss, *grads = results[len(recording.slots) :]
         outcome = Outcome(loss, [(t, grad) for t, grad in zip(inputs, grads, strict=False) if grad is not None])
         if update:
-            outcome.grads += zip(update.parameters, self._unpack(update, grads[len(inputs) :]), strict=True)
+            unpacked = self._unpack(update, grads[len(inputs) :], self._grad_packs.setdefault(key, {}))
+            outcome.grads += zip(update.parameters, unpacked, strict=True)
         return outcome
 
-    def _unpack(self, update: Update, part_grads: Sequence[Tensor | None]) -> list[Tensor]:
-        """Return a gradient for each parameter, given one for each part of the layout."""
+    def _unpack(self, update: Update, part_grads: Sequence[Tensor | None], packs: dict[int, Pack]) -> list[Tensor]:
+        """Return a gradient for each parameter, given one for each part. `packs` holds this program's, by part."""
         grads: list[Tensor] = []
         for index, (part, grad) in enumerate(zip(update.layout, part_grads, strict=True)):
             assert grad is not None
             if part.size == 1:
                 grads.append(grad)
                 continue
-            shapes = [parameter.shape for parameter in update.parameters[len(grads) : len(grads) + part.size]]
-            pack = self._grad_packs.get(index)
+            pack = packs.get(index)
             # A gradient that someone has kept from an earlier step must keep its value.
-            if pack and pack.shapes == shapes and pack.flat.dtype == grad.dtype and pack.is_reusable():
+            if pack and pack.is_reusable():
                 self._runtime.fill(pack.flat, grad)
             else:
-                pack = self._grad_packs[index] = Pack(grad, shapes, self._runtime)
+                shapes = [parameter.shape for parameter in update.parameters[len(grads) : len(grads) + part.size]]
+                pack = packs[index] = Pack(grad, shapes, self._runtime)
             grads += pack.views
         return grads
 

@@ -18,6 +18,7 @@ from sparkgap.replay.policy import Policy, StandIn
 from sparkgap.replay.recorder import Recording
 from sparkgap.replay.report import Unreplayable
 from sparkgap.replay.runner import Session, StepRunner
+from sparkgap.replay.structure import tensors_in
 from sparkgap.replay.updater import Updater
 
 _OUTSIDE = "Do that before or after the call of the step function."
@@ -149,7 +150,7 @@ class FunctionRunner(StepRunner):
 
     def _trace(self, step: Callable[[], Any]) -> Any:
         output = step()
-        self._cut_traced()
+        self._cut_traced(tensors_in(output))
         self._count(replayed=False, trains=torch.is_grad_enabled())
         return output
 

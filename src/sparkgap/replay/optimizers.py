@@ -55,25 +55,26 @@ def check_known(optimizer: Optimizer) -> None:
         raise Unreplayable(f"makes a {name} with differentiable=True")
 
 
-@dataclass
+@dataclass(eq=False)
 class _Packed:
-    """The small parameters of one group, and their packed state by name. Empty once dissolved."""
+    """Small parameters of one group, and their packed state by name."""
 
-    members: list[Tensor] = field(default_factory=list)
+    members: list[Tensor]
     state: dict[str, Pack] = field(default_factory=dict)
 
 
 class Planner:
     """Plans the updates of known optimizers.
 
-    A group's small parameters are packed at its first update. The pack is dissolved for good as soon as its members
+    A group's small parameters are packed at its first update. A pack is dissolved for good as soon as its members
     stop moving in step, or someone replaces their state.
     """
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._packed: dict[tuple[Optimizer, int], _Packed] = {}
+        self._packed: dict[tuple[Optimizer, int], list[_Packed]] = {}
         self._rows: list[tuple[Rule, dict[str, Any], float]] = []
+        self._last_vector: tuple[list[float], Tensor] | None = None
 
     def release(self) -> None:
         self._packed.clear()
@@ -85,7 +86,7 @@ class Planner:
             numbers = [number for rule, group, step in self._rows for number in rule.numbers(group, step + 1)]
         except (KeyError, TypeError, ValueError):  # The update itself reports a group that has been broken.
             return []
-        return [_vector(numbers)] if numbers else []
+        return [self._vector(numbers)] if numbers else []
 
     def plan(self, optimizer: Optimizer, with_grad: Container[int]) -> Update:
         """Prepare a step for the parameters whose `id` is in `with_grad`. Raises Unreplayable."""
@@ -108,41 +109,51 @@ class Planner:
                     self._rows.append((rule, group, step))
                 layout.append(Part(rule, len(numbers) // ROW - 1, size))
         update.layout = tuple(layout)
-        update.tensors.insert(0, _vector(numbers))
+        update.tensors.insert(0, self._vector(numbers))
         return update
+
+    def _vector(self, numbers: list[float]) -> Tensor:
+        """The very tensor of the forecast, if that was right."""
+        if self._last_vector is None or self._last_vector[0] != numbers:
+            # NumPy is several times faster than torch.tensor.
+            self._last_vector = numbers, torch.from_numpy(np.array(numbers, dtype=np.float32))
+        return self._last_vector[1]
 
     def _gather_group(
         self, update: Update, index: int, rule: Rule, parameters: list[Tensor]
     ) -> list[tuple[int, float]]:
         """Add parameters and their state to `update`. Returns each part's size and the number of its coming step."""
-        packed = self._packed.get((update.optimizer, index))
-        if packed is None:
-            packed = self._packed[update.optimizer, index] = self._pack(update, rule, parameters)
-        members = set(map(id, packed.members))
-        singles = [parameter for parameter in parameters if id(parameter) not in members]
+        key = (update.optimizer, index)
+        if key not in self._packed:
+            self._packed[key] = self._pack_group(update, rule, parameters)
+        states = _states_by_id(update)
+        singles = dict(zip(map(id, parameters), parameters, strict=True))
         parts = []
-        if members:
-            all_take_part = len(singles) + len(members) == len(parameters)
-            step = _gather_pack(update, rule, packed) if all_take_part else None
+        for packed in self._packed[key][:]:
+            members = list(map(id, packed.members))
+            step = _gather_pack(update, rule, packed, states) if all(map(singles.__contains__, members)) else None
             if step is None:
                 for pack in packed.state.values():
                     pack.dissolve()
-                self._packed[update.optimizer, index], singles = _Packed(), parameters
+                self._packed[key].remove(packed)
             else:
                 parts.append((len(members), step))
-        return parts + [(1, self._gather_single(update, rule, parameter)) for parameter in singles]
+                for member in members:
+                    del singles[member]
+        return parts + [(1, self._gather_single(update, rule, parameter)) for parameter in singles.values()]
 
-    def _pack(self, update: Update, rule: Rule, parameters: list[Tensor]) -> _Packed:
-        dtype = parameters[0].dtype
-        members = [p for p in parameters if 0 < p.numel() <= packs.MAX_ELEMENTS and p.dtype == dtype]
-        members = list(filter(self._runtime.is_whole, members))
-        if len(members) < 2:
-            return _Packed()
+    def _pack_group(self, update: Update, rule: Rule, parameters: list[Tensor]) -> list[_Packed]:
+        small = [p for p in parameters if 0 < p.numel() <= packs.MAX_ELEMENTS and p.dtype == parameters[0].dtype]
+        batches = packs.batched(list(filter(self._runtime.is_whole, small)))
+        return [packed for members in batches if len(members) > 1 and (packed := self._pack(update, rule, members))]
+
+    def _pack(self, update: Update, rule: Rule, members: list[Tensor]) -> _Packed | None:
+        dtype = members[0].dtype
         states = [update.optimizer.state.get(member) or {} for member in members]
         shapes = [member.shape for member in members]
         is_new = all(_is_new(rule, state) for state in states)
         if not is_new and not all(_is_regular(rule, *pair) for pair in zip(members, states, strict=True)):
-            return _Packed()
+            return None
         packed = _Packed(members)
         for name in _names(rule):
             old = [] if is_new else [state[name] for state in states]
@@ -184,11 +195,17 @@ class Planner:
         return state[_STEP].item() + 1
 
 
-def _gather_pack(update: Update, rule: Rule, packed: _Packed) -> float | None:
+def _states_by_id(update: Update) -> dict[int, dict[str, Any]]:
+    """A tensor's own hash is a Python call."""
+    states: dict[int, dict[str, Any]] = {}
+    for source in (update.optimizer.state, update.new_state):
+        states.update(zip(map(id, source), source.values(), strict=True))
+    return states
+
+
+def _gather_pack(update: Update, rule: Rule, packed: _Packed, by_id: dict[int, dict[str, Any]]) -> float | None:
     """Add a pack to `update` and return the number of its coming step, or None if the pack no longer applies."""
     is_new = packed.members[0] in update.new_state
-    source = update.new_state if is_new else update.optimizer.state
-    by_id = dict(zip(map(id, source), source.values(), strict=True))  # A tensor's own hash is a Python call.
     states = list(map(by_id.get, map(id, packed.members), repeat({}))) if packed.state else []
     if tuple(packed.state) != _names(rule) or len(set(map(_dtype, packed.members))) > 1:
         return None
@@ -232,7 +249,3 @@ def _is_regular(rule: Rule, parameter: Tensor, state: dict[str, Any]) -> bool:
 
 def _zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return torch.zeros(shape, dtype=dtype, device="cpu")
-
-
-def _vector(numbers: Sequence[float]) -> Tensor:
-    return torch.from_numpy(np.array(numbers, dtype=np.float32))  # Several times faster than torch.tensor.

@@ -1,8 +1,8 @@
 """Many small tensors as views of one.
 
 Each input and output of a program costs the host more than updating a small parameter costs the device. So the
-optimizer state and the gradients of small parameters travel as one flat tensor each. The user sees ordinary views
-of it, which take no work until they are read.
+optimizer state and the gradients of small parameters travel as a few flat tensors. The user sees ordinary views
+of these, which take no work until they are read.
 """
 
 import operator
@@ -17,12 +17,26 @@ from sparkgap.backends.base import Runtime
 
 MAX_ELEMENTS = 2**12
 """Above this size, copying a tensor in and out of a pack costs more than passing it."""
+MAX_TOTAL = 2**16
+"""XLA's CPU backend would share each slice of a larger pack out among its threads, however short the slice is."""
+
+
+def batched(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
+    """Divide small tensors among packs, in their order."""
+    batches: list[list[Tensor]] = []
+    total = MAX_TOTAL
+    for tensor in tensors:
+        total += tensor.numel()
+        if total > MAX_TOTAL:
+            batches.append([])
+            total = tensor.numel()
+        batches[-1].append(tensor)
+    return batches
 
 
 class Pack:
     def __init__(self, flat: Tensor, shapes: Sequence[torch.Size], runtime: Runtime) -> None:
         self.flat = flat
-        self.shapes = shapes
         self.views = list(flat.unbind()) if flat.is_cpu else runtime.views(flat, shapes)
         self._storage = torch_private.storage_id(flat)
         self._holders = self._count_holders()

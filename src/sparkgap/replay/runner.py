@@ -8,6 +8,8 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, Literal
 
+from torch import Tensor
+
 from sparkgap.backends.base import Runtime
 from sparkgap.interrupts import HeldInterrupt
 from sparkgap.replay import effects, locations, shapes
@@ -154,11 +156,11 @@ class StepRunner:
         self._watch.settle_between_steps()
         return self._trace(step)
 
-    def _cut_traced(self) -> None:
+    def _cut_traced(self, results: Sequence[Tensor]) -> None:
         """End a traced graph. There is no telling whether it will compile, but the first ones of a shape do."""
         expects_compile, self._expected_compiles = self._expected_compiles > 0, max(0, self._expected_compiles - 1)
         with self._watch.show_compiling() if expects_compile else nullcontext():
-            self._runtime.cut()
+            self._runtime.cut_behind(results)
         self._watch.settle(self._watch.cause if expects_compile else f"{self._name} traced a graph that is new")
 
     def _notice_shapes(self, key: shapes.Signature, args: Sequence[Any], kwargs: dict[str, Any]) -> None:

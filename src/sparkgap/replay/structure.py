@@ -15,6 +15,8 @@ def tensors_in(value: Any) -> list[Tensor]:
         return [value]
     if type(value) in _LEAVES:
         return []
+    if type(value) is dict:
+        return [tensor for item in value.values() for tensor in tensors_in(item)]
     if isinstance(value, list | tuple):
         return [tensor for item in value for tensor in tensors_in(item)]
     return [tensor for _, item in _children(value) for tensor in tensors_in(item)]

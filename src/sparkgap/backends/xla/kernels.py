@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sparkgap import torch_private
-from sparkgap.backends.xla import lowerings, private, reads
+from sparkgap.backends.xla import convolutions, lowerings, private, reads, repairs, resizing
 
 
 @contextmanager
@@ -20,12 +20,15 @@ def corrected_kernels(on_host: bool, on_mesh: bool) -> Iterator[None]:
             library.impl("batch_norm", _batch_norm, "AutogradXLA")
             _fill_masks_in_place(library)
             _separate_copies(library)
+            repairs.repair_operators(library)
+            resizing.resizing_as_on_cpu(library)
             reads.intercept_scalar_reads(library)
             lowerings.plain_attention(library)
             if on_mesh:
                 lowerings.layer_norm_by_rows(library)
             elif on_host:
                 lowerings.column_sums_as_products(library)
+                convolutions.convolutions_as_products(library)
         yield
 
 

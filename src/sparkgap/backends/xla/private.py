@@ -1,5 +1,6 @@
 """Every private name of torch_xla that sparkgap uses. tests/test_contracts.py pins their behaviour."""
 
+import hashlib
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -185,6 +186,18 @@ def host_store() -> Any:
 def graph_inputs(outputs: Sequence[Tensor]) -> list[tuple[int, Tensor]]:
     """List the parameters of the graph behind `outputs`, in order, each with the id of its tensor."""
     return list(zip(*_C._get_tensors_xla_device_data_node(outputs), strict=True))
+
+
+def fingerprint(outputs: Sequence[Tensor]) -> Tensor:
+    """A zero that, computed along with `outputs`, gives their graph a key of its own.
+
+    torch_xla's key does not say which of two like tensors an operation reads, so `(a + b, a * 2)` would get the
+    program of `(a + b, b * 2)`: https://github.com/pytorch/xla/issues/8353. An operator's arguments do count.
+
+    The graph's inputs must not be the results of a launch that is under way, or the process may crash.
+    """
+    digest = hashlib.blake2b(_C._get_xla_tensors_hlo(outputs).encode(), digest_size=7).digest()
+    return torch.zeros((1, 1), dtype=torch.float32, device=outputs[0].device).triu(int.from_bytes(digest, "little"))
 
 
 def compile_graph(outputs: Sequence[Tensor], donors: Sequence[Tensor]) -> bytes:

@@ -106,7 +106,7 @@ class XLAProgram:
             self._key = self._build(results, donors) if results else None
 
     def _build(self, results: Sequence[Tensor], donors: Sequence[Tensor]) -> bytes:
-        return private.compile_graph(results, donors)
+        return private.compile_graph([*results, private.fingerprint(results)], donors)
 
     def _stand_ins(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[int]]:
         """Return the tensors to trace on, and the id under which each will be a parameter of the graph."""
@@ -131,12 +131,12 @@ class XLAProgram:
             values[position] = upload
         arguments = [values[position] for position in self._arguments]
         try:
-            results = self._runtime.without_recording(private.run_cached, self._key, arguments)
+            results = self._runtime.launch(self._key, arguments)
         except RuntimeError as error:
             if not private.is_eviction(error):
                 raise
             self._compile(inputs)
-            results = self._runtime.without_recording(private.run_cached, self._key, arguments)
+            results = self._runtime.launch(self._key, arguments)
         results = [results[index] for index in self._unshuffle]
         fill = self._runtime.fill
         for position, result in zip(self._mutated, results, strict=False):

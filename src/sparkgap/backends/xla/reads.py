@@ -24,14 +24,18 @@ def expect(tensors: Sequence[Tensor] = ()) -> None:
     _expected.update({private.tensor_id(tensor): tensor for tensor in tensors})
 
 
+def fetch_expected() -> None:
+    if _expected and not _fetched:
+        # A tensor that has changed in place since has a new id, and its value belongs under that.
+        current = list(_expected.values())
+        _fetched.update(zip(map(private.tensor_id, current), private.download(current), strict=True))
+
+
 def download(tensors: Sequence[Tensor]) -> list[Tensor]:
     ids = list(map(private.tensor_id, tensors)) if _expected else []
     if not ids or not _expected.keys() >= set(ids):
         return private.download(tensors)
-    if not _fetched:
-        # A tensor that has changed in place since has a new id, and its value belongs under that.
-        current = list(_expected.values())
-        _fetched.update(zip(map(private.tensor_id, current), private.download(current), strict=True))
+    fetch_expected()
     return [_fetched[key].clone() for key in ids] if _fetched.keys() >= set(ids) else private.download(tensors)
 
 

@@ -1,9 +1,12 @@
 """One started XLA device."""
 
 import functools
+import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import compress
 from typing import Any, TypeVar
+from unittest import mock
 
 import torch
 import torch_xla
@@ -18,6 +21,8 @@ from sparkgap.backends.xla import analysis, cache, kernels, private, program, re
 
 _T = TypeVar("_T")
 _LARGE_BYTES = 2**24
+_ANY = torch.empty(2, dtype=torch.float32, device="cpu")
+_ASYNC_CLIENT = "PJRT_CPU_ASYNC_CLIENT"
 
 # By default a TPU multiplies float32 matrices in bfloat16. torch's own setting decides instead.
 _MATMUL_PRECISION = {"highest": "highest", "high": "high", "medium": "default"}
@@ -32,7 +37,7 @@ class XLARuntime:
 
     def __init__(self, index: int) -> None:
         cache.use_persistent_cache()
-        devices = [torch_xla.device()] if private.runtime.is_spmd() else torch_xla.devices()
+        devices = [torch_xla.device()] if private.runtime.is_spmd() else _start_devices()
         if index >= len(devices):
             raise RuntimeError(
                 f"xla:{index} does not exist: the runtime gave this process {len(devices)} device(s). "
@@ -80,6 +85,16 @@ class XLARuntime:
             self._clean_at = private.tensors_made()
         self.seeds.renew()
 
+    def cut_behind(self, results: Sequence[Tensor]) -> None:
+        own = [tensor for tensor in results if tensor.device == self.device]
+        waiting = list(compress(own, private.refresh_views(own)))
+        fingerprint = None
+        if waiting:
+            private.wait_for_launches([self._filler(_ANY)])  # Any buffer will do: torch_xla waits for the whole device.
+            fingerprint = private.fingerprint(waiting)
+        self.cut()
+        del fingerprint  # A cut computes the tensors that are alive.
+
     def follow_host_seed(self) -> None:
         self.seeds.settle()
         self.seeds.renew()
@@ -101,6 +116,13 @@ class XLARuntime:
         if was_clean:
             self._clean_at = private.tensors_made()
         return result
+
+    def launch(self, key: bytes, arguments: Sequence[Tensor]) -> list[Tensor]:
+        if self._is_host:
+            # The CPU backend holds torch_xla's device lock until a program ends, and every read needs that lock.
+            # So this launch waits for the last one anyway, while a read after it would wait for this one too.
+            reads.fetch_expected()
+        return self.without_recording(private.run_cached, key, arguments)
 
     def fence(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         copies = [tensor.detach().clone() for tensor in tensors]
@@ -142,10 +164,7 @@ class XLARuntime:
 
     def on_device(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Return device copies of host tensors, taken from the last `upload_ahead` where it guessed right."""
-        found = [
-            next((copy for guess, copy in self._ahead if guess.dtype == tensor.dtype and guess.equal(tensor)), None)
-            for tensor in tensors
-        ]
+        found = [next((copy for guess, copy in self._ahead if _is_equal(guess, tensor)), None) for tensor in tensors]
         missing = [tensor for tensor, copy in zip(tensors, found, strict=True) if copy is None]
         uploaded = iter(self.upload(missing) if missing else ())
         return [next(uploaded) if copy is None else copy for copy in found]
@@ -217,6 +236,18 @@ class XLARuntime:
             private.discard_pending(self.device)
             torch.set_rng_state(host_state)
             self.seeds.renew()
+
+
+def _start_devices() -> list[torch.device]:
+    """torch_xla launches programs from a thread of its own, so the CPU backend need not hand each to yet another."""
+    if private.runtime.device_type() != "CPU" or _ASYNC_CLIENT in os.environ:
+        return list(torch_xla.devices())
+    with mock.patch.dict(os.environ, {_ASYNC_CLIENT: "0"}):
+        return list(torch_xla.devices())
+
+
+def _is_equal(one: Tensor, other: Tensor) -> bool:
+    return one is other or (one.dtype == other.dtype and one.equal(other))
 
 
 def _detached(tensors: Sequence[Tensor]) -> list[Tensor]:

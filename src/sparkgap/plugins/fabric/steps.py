@@ -1,6 +1,6 @@
 """Find the ends of steps in a loop that the user wrote, and cut the graph there."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
@@ -85,16 +85,17 @@ class FabricSteps:
                 self.updater.step(optimizer, replay=False)
                 result = None
             if not self.is_in_step:
-                self._cut()
+                parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+                self._cut([parameter.grad for parameter in parameters if parameter.grad is not None])
                 self.session.watch.report.traced_steps += 1
         finally:
             if not self.is_in_step:
                 self.session.interrupt.release()
         return result
 
-    def _cut(self) -> None:
+    def _cut(self, results: Sequence[torch.Tensor] = ()) -> None:
         self._step_is_over = False
-        self._runtime.cut()
+        self._runtime.cut_behind(results)
         self.session.watch.settle("a traced step")
 
 

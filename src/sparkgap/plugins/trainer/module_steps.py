@@ -14,6 +14,7 @@ from sparkgap.replay.policy import Policy, StandIn
 from sparkgap.replay.recorder import Recording
 from sparkgap.replay.report import Unreplayable
 from sparkgap.replay.runner import Session, StepRunner
+from sparkgap.replay.structure import tensors_in
 
 from .. import lightning_private
 from ..namespace import LightningModule, Trainer
@@ -45,6 +46,11 @@ class ModuleSteps(StepRunner):
         self._trainer, self._module, self._hook = trainer, trainer.lightning_module, name
         super().__init__(session, self._module, name, _ModulePolicy(self._module), context)
         self._accepted: dict[str, dict[str, Any]] = {}
+        self._traced_results: list[Tensor] = []
+
+    def release(self) -> None:
+        self._traced_results.clear()
+        super().release()
 
     def _check_configuration(self) -> None:
         if "dataloader_iter" in self._parameters:
@@ -88,8 +94,14 @@ class ModuleSteps(StepRunner):
             self._module.log(name, value, **kwargs)
             self._accepted[name] = options
 
+    def _call_traced(self, step: Callable[[], Any]) -> Any:
+        output = step()
+        self._traced_results += tensors_in(output)
+        return output
+
     def _finish_traced(self) -> None:
-        self._cut_traced()
+        results, self._traced_results = self._traced_results, []
+        self._cut_traced([*results, *lightning_private.logged_tensors(self._trainer)])
         lightning_private.fetch_step_values(self._trainer, self._runtime.download)
 
 
@@ -109,7 +121,7 @@ class EvaluationSteps(ModuleSteps):
         return self._perform(recording)
 
     def _trace(self, step: Callable[[], Any]) -> Any:
-        output = step()
+        output = self._call_traced(step)
         self._report.traced_evaluation_steps += 1
         self._finish_traced()
         return output

@@ -3,7 +3,7 @@
 Lightning calls `optimizer_step`, which calls a closure, which calls `training_step`, `zero_grad` and `backward`.
 A batch takes one of three paths through these:
 
-- whole: `training_step` launches forward, backward and the update as one program.
+- whole: `training_step` launches forward, backward and the update as one program, and the closure ends there.
 - split: that program ends with the gradients. Hooks then see them, and the update follows.
 - traced: every call does its ordinary work on lazy tensors.
 """
@@ -30,6 +30,7 @@ from sparkgap.replay.updater import Updater, unfused
 from .. import lightning_private
 from ..namespace import Trainer, rank_zero_info
 from . import hooks
+from .late_log import LateLog
 from .module_steps import ModuleSteps
 
 
@@ -41,12 +42,11 @@ class TrainingSteps(ModuleSteps):
         self._strategy_class = strategy_class
         self._updater = Updater(session.runtime, session.watch)
         self._interrupt = session.interrupt
-        self._late_log = lightning_private.LateLog(trainer)
+        self._late_log = LateLog(trainer)
         self._batch_is_counted = False
         self._replayed = False
         self._outcome: Outcome | None = None
-        self._fusable: Optimizer | None = None
-        self._updated = False
+        self._fusable: tuple[Optimizer, lightning_private.Stoppable] | None = None
 
     @contextmanager
     def attached(self) -> Iterator["TrainingSteps"]:
@@ -79,6 +79,7 @@ class TrainingSteps(ModuleSteps):
         """Hand over the gradients of a replayed step. Returns False if `loss` needs a real backward pass."""
         outcome = self._outcome
         if outcome is None or outcome.loss is not loss:
+            self._traced_results.append(loss)
             return False
         self._outcome = None
         self._engine.accumulate(outcome.grads)
@@ -116,14 +117,14 @@ class TrainingSteps(ModuleSteps):
         return loss
 
     def _step_known(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
-        self._fusable = optimizer if lightning_private.is_plain_closure(closure) else None
-        self._updated = False
+        stoppable = lightning_private.Stoppable(self._trainer, closure)
+        self._fusable = (optimizer, stoppable) if stoppable.is_plain else None
         with torch.enable_grad():
             try:
-                loss = closure()
+                loss = stoppable.run()
             finally:
                 self._fusable = None
-            if self._updated:
+            if stoppable.has_stopped:
                 return loss
             lightning_private.before_optimizer_step(self._module, optimizer)
         self._interrupt.hold()
@@ -155,23 +156,32 @@ class TrainingSteps(ModuleSteps):
         learners = self._engine.learners(recording, objective)
         update = self._fused_update(learners)
         if update:
-            for parameter in update.parameters:  # `zero_grad` is about to do this, too late to free the memory.
-                parameter.grad = None
+            _drop_gradients(update.optimizer)  # Before the launch, to free their memory.
         outcome = self._engine.replay(recording, objective, update, self._clipping())
         self._count(replayed=True)
-        self._updated = update is not None
         self._late_log.flush()  # The step before is logged while the device works on this one.
-        if recording.calls and all(map(self._logs_plain_values, recording.calls)):
-            # Waiting for the values now would leave the host idle while the device works.
-            logged = tensors_in([call.args for call in recording.calls])
-            self._runtime.expect_reads([t for t in (*logged, outcome.loss) if t is not None and not t.is_cpu])
-            self._late_log.postpone(lambda: self._perform(recording))
-        else:
-            self._perform(recording)
+        self._perform_or_postpone(recording, outcome.loss)
         if outcome.loss is None:
             return recording.result
-        self._outcome = outcome
+        if update and self._fusable:
+            self._fusable[1].stop_after_step()
+            self._engine.accumulate(outcome.grads)
+        else:
+            self._outcome = outcome
         return lightning_private.FinishedStep(outcome.loss, recording.result)
+
+    def _perform_or_postpone(self, recording: Recording, loss: Tensor | None) -> None:
+        """Waiting for logged values now would leave the host idle while the device works."""
+        logs = [call for call in recording.calls if not _grows_list(call)]
+        if not logs or not all(map(self._logs_plain_values, logs)):
+            self._perform(recording)
+            return
+        for call in filter(_grows_list, recording.calls):
+            call.make()
+        recording.calls = logs
+        logged = tensors_in([call.args for call in logs])
+        self._runtime.expect_reads([t for t in (*logged, loss) if t is not None and not t.is_cpu])
+        self._late_log.postpone(lambda: self._perform(recording))
 
     def _logs_plain_values(self, call: Call) -> bool:
         """A metric object that is logged would be read later than the step meant."""
@@ -189,9 +199,9 @@ class TrainingSteps(ModuleSteps):
 
     def _fused_update(self, learners: Sequence[Tensor]) -> Update | None:
         """Plan the update now if nothing can come between this point and it. The step's side effects are done."""
-        optimizer = self._fusable
-        if optimizer is None or not learners or self._trainer.accumulate_grad_batches != 1:
+        if self._fusable is None or not learners or self._trainer.accumulate_grad_batches != 1:
             return None
+        optimizer, _ = self._fusable
         if "zero_grad" in vars(optimizer) or hooks.before_update(self._trainer, self._strategy_class):
             return None
         try:
@@ -208,7 +218,7 @@ class TrainingSteps(ModuleSteps):
 
     def _trace(self, step: Callable[[], Any]) -> Any:
         self._late_log.flush()
-        output = step()
+        output = self._call_traced(step)
         self._count(replayed=False)
         if output is None or not self._module.automatic_optimization:
             self._finish_traced()
@@ -228,3 +238,14 @@ class TrainingSteps(ModuleSteps):
         if note not in self._report.notes:
             self._report.notes.append(note)
             rank_zero_info(f"{note.location} {note.reason}, so the optimizer's update is traced at every step.")
+
+
+def _grows_list(call: Call) -> bool:
+    return type(call.owner) is list
+
+
+def _drop_gradients(optimizer: Optimizer) -> None:
+    """What `zero_grad` does, without its profiling and its guard against Dynamo, which take longer."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
