@@ -5,7 +5,7 @@ NEWER := .venv-torch-2.13
 # With torch_xla installed, any Trainer() asks the cloud metadata host for a TPU unless both are set.
 NO_METADATA := TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=none
 
-.PHONY: demo test test-mesh lint bench bench-memory bench-overlap bench-mesh bench-preflight
+.PHONY: demo test test-mesh test-operators test-tpu-compiler lint bench bench-memory bench-overlap bench-mesh bench-preflight
 
 demo: .venv/installed
 	$(BIN)/sparkgap demo
@@ -18,10 +18,17 @@ test:
 	$(MAKE) -j 2 --output-sync lint newer-torch-hpu newer-torch-torch_tpu
 	$(NO_METADATA) $(BIN)/pytest -n 2 --dist loadgroup
 	$(MAKE) -j 2 --output-sync test-mesh stand-in-hpu stand-in-torch_tpu
+	@echo 'Left out: the tests that need libtpu, the TPU compiler. `make test-tpu-compiler` installs it and runs them.'
 endif
 
 test-mesh: .venv/installed
 	$(NO_METADATA) $(BIN)/pytest tests/mesh --mesh
+
+test-operators: .venv/installed
+	$(NO_METADATA) $(BIN)/python tests/operators/sweep.py $(ARGS)
+
+test-tpu-compiler: .venv/tpu-compiler
+	$(NO_METADATA) $(BIN)/pytest tests/dry_run --tpu-compiler
 
 # A device cannot be unloaded, so each stand-in has a process of its own.
 stand-in-%: .venv/installed
@@ -38,12 +45,17 @@ lint: .venv/installed
 bench: .venv/installed
 	$(NO_METADATA) $(BIN)/python benchmarks/speed.py $(ARGS)
 
+bench-preflight: .venv/tpu-compiler
 bench-memory bench-overlap bench-mesh bench-preflight: bench-%: .venv/installed
 	$(NO_METADATA) $(BIN)/python benchmarks/$*.py
 
 .venv/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+.venv/tpu-compiler: .venv/installed
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,preflight]'
 	touch $@
 
 $(NEWER)/installed: pyproject.toml constraints.txt

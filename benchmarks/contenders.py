@@ -110,9 +110,9 @@ def program_in_loop(workload: Workload, tick: Tick) -> None:
 
 def _with_program(workload: Workload, drive: Callable[[Callable[[], torch.Tensor]], None]) -> None:
     """Have sparkgap compile a step, and give `drive` a function that launches it and returns the loss."""
-    from sparkgap.backends.xla import private, program
+    from sparkgap.engines.torch_xla import private, program
 
-    call, run = program.XLAProgram.__call__, private.run_cached
+    call, run = program.XLAProgram.__call__, private.graphs.run_cached
 
     def repeat(compiled: Any, key: bytes, arguments: list[torch.Tensor]) -> list[torch.Tensor]:
         changed = [
@@ -131,7 +131,7 @@ def _with_program(workload: Workload, drive: Callable[[Callable[[], torch.Tensor
         return results
 
     def call_repeatedly(compiled: Any, inputs: Any) -> Any:
-        with mock.patch.object(private, "run_cached", partial(repeat, compiled)):
+        with mock.patch.object(private.graphs, "run_cached", partial(repeat, compiled)):
             return call(compiled, inputs)
 
     workload.batches = workload.batches[:1]

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from sparkgap import exports
+from sparkgap.core import exports
 from sparkgap.registration import register
 
 if TYPE_CHECKING:

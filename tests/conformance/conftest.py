@@ -1,7 +1,7 @@
 """One suite for every backend. A device cannot be unloaded, so `--device` picks one for the whole process."""
 
 import pytest
-from backends import BACKENDS
+from vendors import BACKENDS
 
 
 def pytest_configure(config):

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import lightning as L
 import torch
-from backends import BACKENDS
 from harness import Evaluated, Net, assert_same, loader, trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import distributed, nn
 from torch.nn import functional as F
+from vendors import BACKENDS
 
 import sparkgap
 import sparkgap.fabric

@@ -18,7 +18,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from torch_xla import runtime
 
 import sparkgap
-from sparkgap.backends.xla import backend, mesh
+from sparkgap.backends import xla as backend
+from sparkgap.engines.torch_xla import mesh
 
 INDEX, DATA, read, joined = int(sys.argv[1]), loader(0, 1, 35).dataset, [], []
 runtime.process_index, runtime.process_count = lambda: INDEX, lambda: 2

@@ -85,7 +85,7 @@ def test_a_failed_write_leaves_the_old_directory(monkeypatch, folder):
     assert_same(before["state_dict"], run.module.state_dict())
     run.module.net[0].weight.data.zero_()
     with monkeypatch.context() as patch:
-        patch.setattr(sparkgap.storage, "write_atomically", lambda *_: Path("/").write_text(""))
+        patch.setattr(sparkgap.state.storage, "write_atomically", lambda *_: Path("/").write_text(""))
         with pytest.raises(OSError):
             run.trainer.save_checkpoint(path)
     assert_same(io.load_checkpoint(path, weights_only=True)["state_dict"], before["state_dict"])

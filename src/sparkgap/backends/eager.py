@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from sparkgap.backends.base import Memory
+from sparkgap.engines.base import Memory
 
 
 class Job(NamedTuple):

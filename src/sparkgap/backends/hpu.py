@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparkgap.backends.base import Memory
 from sparkgap.backends.eager import EagerBackend, Job
+from sparkgap.engines.base import Memory
 
 _VISIBLE, _MODULE = "HABANA_VISIBLE_MODULES", "HLS_MODULE_ID"
 _DEFAULT_RENDEZVOUS = {"MASTER_ADDR": "localhost", "MASTER_PORT": "12345"}

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import get_device_states
 
-from sparkgap.backends.base import Memory
 from sparkgap.backends.eager import EagerBackend, Job
+from sparkgap.engines.base import Memory
 
 _ADDRESSES = "TORCH_TPU_SLICEBUILDER_ADDRESSES"
 _FIRST_PORT = 8070

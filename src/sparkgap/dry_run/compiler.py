@@ -15,7 +15,7 @@ from jaxlib import xla_client
 from jaxlib.mlir import ir
 
 from sparkgap.dry_run.chips import Slice
-from sparkgap.dry_run.messages import PIN, Program, Spec, Verdict
+from sparkgap.engines.exported import PIN, Program, Spec, Verdict
 
 _SIZE = r"([0-9.]+[BKMGTP])"
 

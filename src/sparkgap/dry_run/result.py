@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 
-from sparkgap.replay.report import Fallback
+from sparkgap.report.record import Fallback
 
 
 @dataclass

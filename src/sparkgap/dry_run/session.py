@@ -13,12 +13,12 @@ import torch
 from torch.nn import Module
 from typing_extensions import Self
 
-from sparkgap import batching
-from sparkgap import sharding as shardings
+from sparkgap.cluster import batching
+from sparkgap.cluster import sharding as shardings
 from sparkgap.dry_run import chips
-from sparkgap.dry_run.messages import Settings, Step, Verdict
 from sparkgap.dry_run.result import Preflight
 from sparkgap.dry_run.worker import Worker, WorkerError
+from sparkgap.engines.exported import Settings, Step, Verdict
 
 DEFAULT_TIMEOUT = 1800.0
 MAX_BATCH_SIZE = 2**24

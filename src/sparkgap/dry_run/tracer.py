@@ -9,8 +9,8 @@ import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
-from sparkgap import batching
-from sparkgap.dry_run.messages import Settings, Step
+from sparkgap.cluster import batching
+from sparkgap.engines.exported import Settings, Step
 
 
 def trace(path: str, settings: Settings, rows: int | None, with_values: bool) -> Step:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from sparkgap.backends.base import Runtime
+from sparkgap.engines.base import Runtime
 
 _INERT = (str, int, float, bool, type(None))
 

@@ -9,9 +9,9 @@ import fsspec
 import torch
 from typing_extensions import override
 
-from sparkgap.storage import write_atomically
+from sparkgap.state import placement, sharded_checkpoint
+from sparkgap.state.storage import write_atomically
 
-from . import placement, sharded_checkpoint
 from .mixing import NamesItsImport
 from .namespace import FOR_FABRIC, FOR_TRAINER, TorchCheckpointIO
 

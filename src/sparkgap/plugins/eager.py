@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, distributed
 from typing_extensions import override
 
-from sparkgap import ranks
 from sparkgap.backends.eager import EagerBackend, Job
-from sparkgap.interrupts import HeldInterrupt
+from sparkgap.cluster import ranks
+from sparkgap.state.interrupts import HeldInterrupt
 
 from . import lightning_private
 from .accelerator import EagerAccelerator

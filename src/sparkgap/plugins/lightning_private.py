@@ -16,7 +16,7 @@ from unittest import mock
 from torch import Tensor
 from torch.optim import Optimizer
 
-from sparkgap import torch_private
+from sparkgap.core import torch_private
 
 from .namespace import IMPORTS, LightningModule, SIGTERMException, Trainer, fabric, pytorch
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from sparkgap.cluster.sharding import Rules
 from sparkgap.dry_run.result import Preflight
 from sparkgap.dry_run.session import DEFAULT_TIMEOUT, Question, Session
-from sparkgap.sharding import Rules
 
 from .precision import supported
 

@@ -11,13 +11,13 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 from typing_extensions import override
 
-from sparkgap import batching
-from sparkgap import sharding as shardings
-from sparkgap.backends.base import MeshRuntime
-from sparkgap.hosts import Hosts, global_batches
-from sparkgap.sharding import DATA, Rules, Sharding
+from sparkgap.cluster import batching
+from sparkgap.cluster import sharding as shardings
+from sparkgap.cluster.hosts import Hosts, global_batches
+from sparkgap.cluster.sharding import DATA, Rules, Sharding
+from sparkgap.engines.base import MeshRuntime
+from sparkgap.state import placement, sharded_checkpoint
 
-from . import placement, sharded_checkpoint
 from .accelerator import XLAAccelerator
 from .batches import upload_batch
 from .namespace import CheckpointIO, FabricAccelerator, MisconfigurationException, rank_zero_info, set_rank

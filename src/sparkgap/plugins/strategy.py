@@ -6,9 +6,10 @@ from typing import Any, ClassVar, TypeVar
 
 from torch.nn import Module
 
-from sparkgap.backends.base import Device
+from sparkgap.engines.base import Device
+from sparkgap.state import placement
 
-from . import lightning_private, placement
+from . import lightning_private
 from .accelerator import DeviceAccelerator
 from .checkpoint_io import XLACheckpointIO
 from .lightning_private import WrappingCheckpointIO

@@ -9,10 +9,10 @@ from typing import Any, ClassVar, Literal
 import torch
 from typing_extensions import override
 
-from sparkgap.backends.base import Runtime
-from sparkgap.replay.report import Report
+from sparkgap.engines.base import Runtime
 from sparkgap.replay.runner import Session, check_mode
-from sparkgap.replay.watch import Watch
+from sparkgap.report.record import Report
+from sparkgap.report.watch import Watch
 
 from .accelerator import XLAAccelerator
 from .checkpoint_io import XLACheckpointIO

@@ -10,16 +10,16 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from sparkgap.replay import effects
-from sparkgap.replay.effects import Call
-from sparkgap.replay.engine import Objective, Outcome
-from sparkgap.replay.optimizers import Update, check_known
-from sparkgap.replay.policy import Policy, StandIn
-from sparkgap.replay.recorder import Recording
-from sparkgap.replay.report import Unreplayable
+from sparkgap.core.trees import tensors_in
+from sparkgap.replay.capture import effects
+from sparkgap.replay.capture.effects import Call
+from sparkgap.replay.capture.policy import Policy, StandIn
+from sparkgap.replay.capture.recorder import Recording
+from sparkgap.replay.programs import Objective, Outcome
 from sparkgap.replay.runner import Session, StepRunner
-from sparkgap.replay.structure import tensors_in
-from sparkgap.replay.updater import Updater
+from sparkgap.replay.update.optimizers import Update, check_known
+from sparkgap.replay.update.updater import Updater
+from sparkgap.report.record import Unreplayable
 
 _OUTSIDE = "Do that before or after the call of the step function."
 

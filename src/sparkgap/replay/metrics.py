@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.nn import Module
 from torchmetrics import Metric, MetricCollection
 
-from sparkgap.backends.base import Runtime
-from sparkgap.replay.effects import Call
-from sparkgap.replay.structure import tensors_in
+from sparkgap.core.trees import tensors_in
+from sparkgap.engines.base import Runtime
+from sparkgap.replay.capture.effects import Call
 
 MAX_ELEMENTS = 2**20
 """Larger inputs, such as a language model's logits, are reduced on the device instead of being fetched."""

@@ -10,17 +10,18 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from sparkgap.backends.base import Runtime
-from sparkgap.interrupts import HeldInterrupt
-from sparkgap.replay import effects, locations, shapes
-from sparkgap.replay.effects import Call
-from sparkgap.replay.engine import Engine
+from sparkgap.core import locations
+from sparkgap.core.trees import tensors_in
+from sparkgap.engines.base import Runtime
+from sparkgap.replay.capture import effects, shapes
+from sparkgap.replay.capture.effects import Call
+from sparkgap.replay.capture.policy import Policy
+from sparkgap.replay.capture.recorder import Recorder, Recording
 from sparkgap.replay.metrics import HostMetrics
-from sparkgap.replay.policy import Policy
-from sparkgap.replay.recorder import Recorder, Recording
-from sparkgap.replay.report import Fallback, Unreplayable
-from sparkgap.replay.structure import tensors_in
-from sparkgap.replay.watch import Watch
+from sparkgap.replay.programs import Engine
+from sparkgap.report.record import Fallback, Unreplayable
+from sparkgap.report.watch import Watch
+from sparkgap.state.interrupts import HeldInterrupt
 
 Mode = bool | Literal["require"]
 

@@ -2,7 +2,7 @@
 
 from importlib import import_module
 
-from sparkgap import exports
+from sparkgap.core import exports
 
 _SOURCE = "sparkgap.standalone.plugins.fabric"
 __all__ = list(import_module(_SOURCE).__all__)

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from sparkgap.replay import effects
-from sparkgap.replay.effects import Call
+from sparkgap.core.trees import tensors_in
+from sparkgap.replay.capture import effects
+from sparkgap.replay.capture.effects import Call
+from sparkgap.replay.capture.policy import StandIn
 from sparkgap.replay.function import FunctionRunner, LoopPolicy
-from sparkgap.replay.policy import StandIn
-from sparkgap.replay.report import Report, Unreplayable
-from sparkgap.replay.structure import tensors_in
+from sparkgap.report.record import Report, Unreplayable
 
 from .. import lightning_private
 from ..namespace import Fabric

@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 import torch
 from torch.optim import Optimizer
 
-from sparkgap import torch_private
+from sparkgap.core import torch_private
 from sparkgap.replay.runner import Session
-from sparkgap.replay.updater import Updater, unfused
+from sparkgap.replay.update.updater import Updater, unfused
 
 
 class FabricSteps:

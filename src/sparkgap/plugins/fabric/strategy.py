@@ -10,7 +10,9 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from .. import lightning_private, placement, random_state
+from sparkgap.state import placement, random_state
+
+from .. import lightning_private
 from ..namespace import FOR_FABRIC, FabricPrecision, FabricStrategy
 from ..strategy import DeviceStrategy
 

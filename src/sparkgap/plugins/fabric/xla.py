@@ -9,9 +9,9 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from sparkgap.backends.base import Runtime
+from sparkgap.engines.base import Runtime
+from sparkgap.state import placement
 
-from .. import placement
 from ..namespace import FabricParallelStrategy, FabricSingleDeviceStrategy
 from ..spmd import OnXLAMesh, Uploading
 from ..xla import OneXLADevice, OnXLA

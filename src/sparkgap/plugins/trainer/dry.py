@@ -9,14 +9,14 @@ from torch import Tensor
 from torch.nn import Module
 from typing_extensions import override
 
-from sparkgap import batching
-from sparkgap.backends.base import Runtime, Spec
-from sparkgap.backends.xla.dry import DryRuntime, Held, bytes_per_chip
-from sparkgap.dry_run.messages import Settings, Step
+from sparkgap.cluster import batching
+from sparkgap.cluster.sharding import Sharding
 from sparkgap.dry_run.worker import Refusal
-from sparkgap.sharding import Sharding
+from sparkgap.engines.base import Runtime, Spec
+from sparkgap.engines.exported import Settings, Step
+from sparkgap.engines.torch_xla.dry import DryRuntime, Held, bytes_per_chip
+from sparkgap.state import placement
 
-from .. import placement
 from ..namespace import LightningModule, Trainer
 from .xla import SingleDeviceXLAStrategy
 

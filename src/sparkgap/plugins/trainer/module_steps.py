@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparkgap.replay import effects
-from sparkgap.replay.effects import Call
-from sparkgap.replay.policy import Policy, StandIn
-from sparkgap.replay.recorder import Recording
-from sparkgap.replay.report import Unreplayable
+from sparkgap.core.trees import tensors_in
+from sparkgap.replay.capture import effects
+from sparkgap.replay.capture.effects import Call
+from sparkgap.replay.capture.policy import Policy, StandIn
+from sparkgap.replay.capture.recorder import Recording
 from sparkgap.replay.runner import Session, StepRunner
-from sparkgap.replay.structure import tensors_in
+from sparkgap.report.record import Unreplayable
 
 from .. import lightning_private
 from ..namespace import LightningModule, Trainer

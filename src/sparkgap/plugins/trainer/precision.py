@@ -3,7 +3,7 @@
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from sparkgap.replay.clipping import Clipping
+from sparkgap.replay.update.clipping import Clipping
 
 from ..namespace import FOR_TRAINER, Precision
 from ..precision import DevicePrecision

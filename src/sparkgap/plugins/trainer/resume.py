@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from sparkgap.backends.base import Device
+from sparkgap.engines.base import Device
+from sparkgap.state import random_state
 
-from .. import lightning_private, random_state
+from .. import lightning_private
 from ..namespace import Trainer
 
 

@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from typing_extensions import override
 
-from .. import lightning_private, placement, random_state
+from sparkgap.state import placement, random_state
+
+from .. import lightning_private
 from ..namespace import FOR_TRAINER, Precision, SIGTERMException, Strategy, Trainer
 from ..strategy import DeviceStrategy
 from . import preemption, resume

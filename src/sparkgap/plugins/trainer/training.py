@@ -16,16 +16,16 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from sparkgap.replay import locations
-from sparkgap.replay.clipping import Clipping
-from sparkgap.replay.effects import Call
-from sparkgap.replay.engine import Objective, Outcome
-from sparkgap.replay.optimizers import Update, check_known
-from sparkgap.replay.recorder import Recording
-from sparkgap.replay.report import Fallback, Unreplayable
+from sparkgap.core import locations
+from sparkgap.core.trees import tensors_in
+from sparkgap.replay.capture.effects import Call
+from sparkgap.replay.capture.recorder import Recording
+from sparkgap.replay.programs import Objective, Outcome
 from sparkgap.replay.runner import Session
-from sparkgap.replay.structure import tensors_in
-from sparkgap.replay.updater import Updater, unfused
+from sparkgap.replay.update.clipping import Clipping
+from sparkgap.replay.update.optimizers import Update, check_known
+from sparkgap.replay.update.updater import Updater, unfused
+from sparkgap.report.record import Fallback, Unreplayable
 
 from .. import lightning_private
 from ..namespace import Trainer, rank_zero_info

@@ -9,7 +9,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from .. import lightning_private, placement
+from sparkgap.state import placement
+
+from .. import lightning_private
 from ..batches import upload_batch
 from ..namespace import (
     Accelerator,

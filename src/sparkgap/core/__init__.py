@@ -1,0 +1,1 @@
+"""Helpers that know no device and no Lightning."""

@@ -1,0 +1,1 @@
+"""How work gets to a device. The rest of sparkgap knows an engine by the protocols in `base`."""

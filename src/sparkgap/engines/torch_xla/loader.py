@@ -1,0 +1,86 @@
+"""Import torch_xla safely, and explain every known way in which that fails."""
+
+import importlib
+import os
+import sys
+import sysconfig
+from importlib import metadata
+
+import torch
+from packaging.version import Version
+
+SUPPORTED = (2, 9)
+_SERIES = "{}.{}".format(*SUPPORTED)
+_INSTALL = f"Install sparkgap's `xla` extra, or run: pip install 'torch=={_SERIES}.*' 'torch_xla=={_SERIES}.*'"
+_XRT_VARIABLES = ("XRT_TPU_CONFIG", "XRT_DEVICE_MAP", "XRT_WORKERS")
+
+
+def load() -> None:
+    """Import torch_xla, and keep it from the metadata host where no chip is attached."""
+    if sys.modules.get("torch_xla") is None:
+        # A mismatched binary can abort the process, so versions are compared before the import.
+        _check_versions()
+        _check_not_xrt()
+    try:
+        importlib.import_module("torch_xla")
+    except ImportError as error:
+        raise _explain(error) from error
+    from sparkgap.engines.torch_xla import private
+
+    if private.chips.tpu_chips() == 0:
+        _forbid_metadata_queries()
+    if not private.runtime.device_type():
+        _check_not_xrt()
+        raise RuntimeError(
+            "torch_xla has no PJRT device selected, and the old XRT runtime is not supported. "
+            "Set PJRT_DEVICE=TPU, or PJRT_DEVICE=CPU to train without a chip."
+        )
+
+
+def _forbid_metadata_queries() -> None:
+    # Every Trainer() asks torch_xla for the TPU version, which without these is an HTTP request with no time-out.
+    # The first variable alone makes that probe raise a TypeError.
+    for name, value in (("TPU_SKIP_MDS_QUERY", "1"), ("TPU_ACCELERATOR_TYPE", "none")):
+        if not os.environ.get(name):
+            os.environ[name] = value
+
+
+def _check_versions() -> None:
+    try:
+        installed = metadata.version("torch_xla")
+    except metadata.PackageNotFoundError:
+        return
+    if Version(installed).release[:2] != SUPPORTED:
+        xrt = ", which defaults to the old XRT runtime" if Version(installed).release < (2, 1) else ""
+        raise ImportError(f"sparkgap needs torch_xla {_SERIES} and found {installed}{xrt}. {_INSTALL}")
+    if Version(str(torch.__version__)).release[:2] != SUPPORTED:
+        raise ImportError(f"torch_xla {installed} needs torch {_SERIES} and found {torch.__version__}. {_INSTALL}")
+
+
+def _check_not_xrt() -> None:
+    for name in _XRT_VARIABLES:
+        if name in os.environ and not os.environ.get("PJRT_DEVICE"):
+            raise RuntimeError(
+                f"{name}={os.environ[name]!r} configures the old XRT runtime, which torch_xla no longer has. "
+                f"Unset {name} and set PJRT_DEVICE=TPU."
+            )
+
+
+def _explain(error: ImportError) -> ImportError:
+    if "libpython" in str(error):
+        series = sysconfig.get_python_version()
+        return ImportError(
+            f"torch_xla needs Python's shared library and cannot load it ({error}). On Debian or Ubuntu, run "
+            f"`apt install libpython{series}`. With conda, pyenv or uv, add {sysconfig.get_config_var('LIBDIR')} "
+            "to LD_LIBRARY_PATH."
+        )
+    if isinstance(error, ModuleNotFoundError) and (error.name or "torch_xla").startswith("torch_xla"):
+        return ModuleNotFoundError(
+            f"XLA devices need torch_xla, which is not installed and exists for Linux x86-64 only. {_INSTALL} "
+            "(on a TPU, install the `tpu` extra)",
+            name="torch_xla",
+        )
+    return ImportError(
+        f"torch_xla does not load beside torch {torch.__version__} ({error}). The two need the same minor version. "
+        f"{_INSTALL}"
+    )

@@ -1,0 +1,165 @@
+"""All of a run's XLA devices as one, through torch_xla's SPMD mode."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from lightning_utilities import apply_to_collection
+from torch import Tensor
+from torch_xla.distributed import spmd
+
+from sparkgap.engines.base import Spec, TensorFunction
+from sparkgap.engines.torch_xla import private, program
+from sparkgap.engines.torch_xla.engine import XLARuntime
+
+
+class XLAMeshRuntime(XLARuntime):
+    """Implements `MeshRuntime`. XLA partitions each program, and adds the collectives."""
+
+    def __init__(self, mesh: Mapping[str, int], batch_spec: Callable[[Sequence[int]], Spec]) -> None:
+        super().__init__(0)
+        self._batch_spec = batch_spec
+        # With each host's devices side by side, a host's rows of a batch are consecutive.
+        owners: list[Any] = [
+            device.get("process_index", 0) for device in private.runtime.global_runtime_device_attributes()
+        ]
+        self._mesh = spmd.Mesh(np.argsort(owners, kind="stable"), tuple(mesh.values()), tuple(mesh))
+        self._first_axis = next(iter(mesh))
+        self._local_count = private.runtime.addressable_runtime_device_count()
+        self._upload_specs: dict[tuple[Any, ...], Any] = {}
+
+    def upload_as(self, tensors: Sequence[Tensor], specs: Sequence[Spec]) -> list[Tensor]:
+        tensors = [tensor.detach() for tensor in tensors]
+        shardings = [self._upload_spec(*pair) for pair in zip(tensors, specs, strict=True)]
+        return self.without_recording(private.graphs.upload, tensors, self.device, shardings)
+
+    def _upload_batch(self, tensors: Sequence[Tensor], others: Sequence[Tensor]) -> list[Tensor]:
+        return self.upload_as([*tensors, *others], [self._batch_spec(t.shape) for t in tensors] + [()] * len(others))
+
+    def spread(self, batch: Any) -> Any:
+        def split(tensor: Tensor) -> Tensor:
+            spec = self._batch_spec(tensor.shape)
+            if not any(spec) or tensor.requires_grad or tensor.layout != torch.strided:
+                return tensor
+            tensor = tensor.to(self.device)
+            if self.is_whole(tensor):
+                private.spmd.place(tensor, self._mesh.get_op_sharding(_partition(spec)))
+            return tensor
+
+        return apply_to_collection(batch, Tensor, split, allow_frozen=True)
+
+    def upload_parts(self, tensors: Sequence[Tensor], axis: str) -> list[Tensor] | None:
+        hosts, ways = self._mesh.size() // self._local_count, self._mesh.mesh_shape[0]
+        own = ways // hosts
+        if self._first_axis != axis or ways % hosts or any(len(t) % own or not t.numel() for t in tensors):
+            return None
+        uploaded = []
+        for tensor in tensors:
+            pieces = tensor.chunk(own)
+            shards = [pieces[device * own // self._local_count].contiguous() for device in range(self._local_count)]
+            sharding = self._mesh.get_op_sharding((axis, *[None] * (tensor.dim() - 1)))
+            uploaded.append(private.spmd.from_shards(shards, sharding, [len(tensor) * hosts, *tensor.shape[1:]]))
+        return uploaded
+
+    def upload_like(self, tensors: Sequence[Tensor], model: Tensor) -> list[Tensor]:
+        if self.is_whole(model):
+            return self.upload(tensors)
+        uploaded = [tensor.detach().to(self.device) for tensor in tensors]  # The data waits on the host until marked.
+        for tensor in uploaded:
+            private.spmd.place(tensor, private.spmd.sharding_of(model))
+        return uploaded
+
+    def is_whole(self, tensor: Tensor) -> bool:
+        return not private.spmd.is_split(tensor)
+
+    def laid_out_like(self, tensor: Tensor, model: Tensor) -> Tensor:
+        return self.constrained(tensor, self.sharding_of(model))
+
+    def sharding_of(self, tensor: Tensor) -> Any:
+        return self._mesh.get_op_sharding(()) if self.is_whole(tensor) else private.spmd.sharding_of(tensor)
+
+    @staticmethod
+    def constrained(tensor: Tensor, sharding: Any) -> Tensor:
+        result = tensor.detach().clone()
+        private.spmd.constrain(result, sharding)
+        return result
+
+    def compile(self, function: TensorFunction, inputs: Sequence[Tensor], keep: Collection[int] = ()) -> TensorFunction:
+        return MeshProgram(self, function, inputs, keep)
+
+    def save_planner(self) -> Any:
+        from torch_xla.experimental.distributed_checkpoint import SPMDSavePlanner
+
+        return SPMDSavePlanner()
+
+    def _upload_spec(self, tensor: Tensor, spec: Spec) -> Any:
+        if not any(spec):
+            return None
+        key = (tensor.shape, tensor.dtype, spec)
+        if key not in self._upload_specs:
+            self._upload_specs[key] = private.spmd.upload_sharding(tensor, self._mesh, _partition(spec))
+        return self._upload_specs[key]
+
+
+class MeshProgram(program.XLAProgram):
+    """A program whose inputs lie on the mesh as they did when it was compiled, and whose results keep them so."""
+
+    _runtime: XLAMeshRuntime
+
+    def _stand_ins(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[int]]:
+        """A placeholder cannot be sharded, so these share the inputs' buffers, which tracing does not touch."""
+        runtime = self._runtime
+        private.graphs.wait_for_launches([tensor for tensor in inputs if not tensor.is_cpu])
+        stand_ins: dict[int, Tensor] = {}
+        for tensor in inputs:
+            stand_in = tensor.detach().clone()
+            # Each must be a parameter of its own. XLA folds or shares scalars, and a view is computed from its base.
+            is_apart = not tensor.is_cpu and tensor.dim() > 0 and private.graphs.is_buffer(stand_in)
+            if not is_apart or private.graphs.buffer_id(stand_in) in stand_ins:
+                zeros = torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
+                (stand_in,) = runtime.upload_like([zeros], tensor)
+            stand_ins[private.graphs.buffer_id(stand_in)] = stand_in
+        self._seeds: set[int] = set()
+        traced = list(stand_ins.values())
+        self._shardings = list(map(runtime.sharding_of, traced))
+        self._on_device = [position for position, tensor in enumerate(inputs) if not tensor.is_cpu]
+        self._names = _names([traced[position] for position in self._on_device])
+        return traced, list(stand_ins)
+
+    def _parameters_of(self, results: Sequence[Tensor]) -> list[tuple[int, Tensor]]:
+        """In SPMD mode, listing the parameters gives them new ids. So they go by their buffers."""
+        found = [
+            (identifier, private.graphs.buffer_id(value), value)
+            for identifier, value in private.graphs.graph_inputs(results)
+        ]
+        self._seeds |= {buffer for identifier, buffer, _ in found if identifier == private.graphs.SEED_ID}
+        return [(private.graphs.SEED_ID if buffer in self._seeds else buffer, value) for _, buffer, value in found]
+
+    def _compile(self, inputs: Sequence[Tensor]) -> None:
+        private.graphs.refresh_views(inputs)
+        super()._compile(inputs)
+
+    def _new_value(self, tensor: Tensor, position: int) -> Tensor:
+        return self._runtime.constrained(tensor, self._shardings[position])
+
+    def _ready(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """A hook or an earlier program may have left an input in another layout, which XLA would misread."""
+        inputs = super()._ready(inputs)
+        names = _names([inputs[position] for position in self._on_device])
+        if names != self._names:
+            for position, name, expected in zip(self._on_device, names, self._names, strict=True):
+                if name != expected:
+                    # A reshape, since a clone of a buffer would keep its layout.
+                    moved = torch.view_copy(inputs[position].detach(), inputs[position].shape)
+                    self._runtime.fill(inputs[position], self._runtime.constrained(moved, self._shardings[position]))
+            self._runtime.cut()
+        return inputs
+
+
+def _names(tensors: Sequence[Tensor]) -> list[str]:
+    return [name or "{replicated}" for name in private.spmd.sharding_names(tensors)]
+
+
+def _partition(spec: Spec) -> tuple[Any, ...]:
+    return tuple(axes[0] if len(axes) == 1 else axes or None for axes in spec)

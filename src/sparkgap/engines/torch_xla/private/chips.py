@@ -1,0 +1,57 @@
+"""Finding chips and the other hosts, without starting the runtime where that can be done."""
+
+import os
+from importlib import import_module
+from typing import Any
+from unittest import mock
+
+import torch
+import torch_xla
+from torch_xla import runtime
+from torch_xla._internal import tpu
+from torch_xla.experimental import plugins
+
+_C = torch_xla._XLAC
+
+
+def tpu_chips() -> int:
+    """Count chips on the PCI bus, without the network."""
+    return int(tpu.num_available_chips())
+
+
+def tpu_devices() -> int:
+    chips = tpu_chips()
+    if not chips:
+        return 0
+    try:
+        # The cores per chip follow from the TPU version, which a TPU VM has from its metadata host.
+        return int(tpu.num_available_devices())
+    except (OSError, TypeError, KeyError):
+        return chips
+
+
+def has_libtpu() -> bool:
+    return bool(torch_xla._found_libtpu)
+
+
+def plugin_devices() -> int:
+    """Ask the selected PJRT plug-in for its chips. A library that is loaded by path has no way to say."""
+    if runtime.device_type() not in plugins._plugin_registry:
+        return 1
+    with mock.patch.dict(os.environ):  # Neuron's count also configures a multi-process launch.
+        return int(plugins.default().physical_chip_count())
+
+
+def runtime_is_started() -> bool:
+    return bool(_C._xla_runtime_is_initialized())
+
+
+def is_mode_fixed() -> bool:
+    """Whether torch_xla has settled on SPMD mode or against it, as it does on first use."""
+    return bool(_C._xla_get_spmd_config_is_locked())
+
+
+def host_store() -> Any:
+    """Meet the runtime's other processes, and return a key-value store that all of them share."""
+    import_module("torch_xla.distributed.xla_backend")
+    return next(torch.distributed.rendezvous("xla://"))[0]

@@ -1,0 +1,130 @@
+"""Lazy graphs, their programs and their counters."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch_xla
+from torch import Tensor
+from torch_xla.debug import metrics
+
+_C = torch_xla._XLAC
+
+tensor_id = _C._xla_get_tensor_id
+"""A number that is never reused, and that changes with most in-place updates."""
+value_id = _C._unique_id_for_ir_and_data
+"""The address of a tensor's graph node. It changes with every in-place update, and is reused once freed."""
+refresh_views = _C._check_tensor_need_materialization
+"""Record the operations that bring stale views up to date, as a side effect of asking about them."""
+replace = _C._replace_xla_tensor
+"""Point a tensor at another one's data. Its views do not notice."""
+run_cached = _C._run_cached_graph
+SEED_ID: int = _C._get_seed_info_id()
+
+
+def next_seed(seed: int) -> int:
+    """The position in torch_xla's random stream after one more random operation."""
+    return (2531011 + 214013 * seed) % 2**64
+
+
+def has_compiled() -> bool:
+    return bool(_C._xla_computation_cache_is_initialized())
+
+
+def compile_count() -> int:
+    return metrics.counter_value("UncachedCompile") or 0
+
+
+def tensors_made() -> int:
+    """A counter that every recorded operation raises."""
+    return _C._xla_counter_value("CreateXlaTensor") or 0
+
+
+def compile_times(count: int) -> list[float]:
+    """The seconds that the last `count` compiles took."""
+    samples = (metrics.metric_data("CompileTime") or (0, 0, ()))[2]
+    return [0.0] * (count - len(samples)) + [nanoseconds / 1e9 for _, nanoseconds in samples[-count:]]
+
+
+def cpu_operators() -> dict[str, int]:
+    """Count the operators that torch_xla has computed on the host. Reading a scalar is not one."""
+    names = set(metrics.executed_fallback_ops()) - {"aten::_local_scalar_dense"}
+    return {name: metrics.counter_value(name) or 0 for name in sorted(names)}
+
+
+def host_operations() -> dict[str, int]:
+    """Count what was computed on the host, by operator, and the copies to the host."""
+    transfers = metrics.metric_data("TransferFromDeviceTime")
+    return {**cpu_operators(), "a copy to the host": transfers[0] if transfers else 0}
+
+
+@contextmanager
+def matmul_precision(name: str) -> Iterator[None]:
+    previous = _C._xla_get_mat_mul_precision()
+    _C._xla_set_mat_mul_precision(name)
+    try:
+        yield
+    finally:
+        _C._xla_set_mat_mul_precision(previous)
+
+
+def upload(tensors: Sequence[Tensor], device: torch.device, shardings: Sequence[Any] | None = None) -> list[Tensor]:
+    return list(_C._xla_tensors_from_aten(tensors, [str(device)] * len(tensors), shardings))
+
+
+def wait_for_launches(tensors: Sequence[Tensor]) -> None:
+    """Wait until the tensors have buffers. `wait_device_ops` would wait for ever after a program has failed."""
+    _C._xla_sync_multi(tensors, [], True, False)
+
+
+def is_buffer(tensor: Tensor) -> bool:
+    """Whether the tensor is data on the device, and not the result of operations that are waiting."""
+    return not any(refresh_views([tensor]))
+
+
+def buffer_id(tensor: Tensor) -> int:
+    """The address of the buffer of a tensor that has been computed."""
+    return int(_C._get_tensors_handle([tensor])[0])
+
+
+def graph_inputs(outputs: Sequence[Tensor]) -> list[tuple[int, Tensor]]:
+    """List the parameters of the graph behind `outputs`, in order, each with the id of its tensor."""
+    return list(zip(*_C._get_tensors_xla_device_data_node(outputs), strict=True))
+
+
+def fingerprint(outputs: Sequence[Tensor]) -> Tensor:
+    """A zero that, computed along with `outputs`, gives their graph a key of its own.
+
+    torch_xla's key does not say which of two like tensors an operation reads, so `(a + b, a * 2)` would get the
+    program of `(a + b, b * 2)`: https://github.com/pytorch/xla/issues/8353. An operator's arguments do count.
+
+    The graph's inputs must not be the results of a launch that is under way, or the process may crash.
+    """
+    digest = hashlib.blake2b(_C._get_xla_tensors_hlo(outputs).encode(), digest_size=7).digest()
+    return torch.zeros((1, 1), dtype=torch.float32, device=outputs[0].device).triu(int.from_bytes(digest, "little"))
+
+
+def compile_graph(outputs: Sequence[Tensor], donors: Sequence[Tensor]) -> bytes:
+    """Compile the graph behind `outputs` into torch_xla's cache without running it, and return its key."""
+    for donor in donors:
+        if not _C._set_buffer_donation(donor, True):
+            raise RuntimeError("A tensor that should be an input of the program is a constant of it.")
+    previous = _C._xla_get_enable_alias_with_buffer_donor_config()
+    _C._xla_set_enable_alias_with_buffer_donor_config(True)
+    try:
+        key = _C._get_graph_hash(outputs)
+        _C._xla_warm_up_cache(outputs, [])
+    finally:
+        _C._xla_set_enable_alias_with_buffer_donor_config(previous)
+    return bytes(key)
+
+
+def is_eviction(error: RuntimeError) -> bool:
+    return "Failed to get computation by hash" in str(error)
+
+
+def discard_pending(device: torch.device) -> None:
+    """Drop all recorded work. The tensors that were waiting for it become unreadable."""
+    _C._clear_pending_irs(str(device))

@@ -1,0 +1,285 @@
+"""Split Dynamo's graph into a host part, which runs at every step, and a device part, which is compiled."""
+
+import operator
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from sparkgap.core.torch_private import storage_id, tree_leaves
+from sparkgap.engines.base import HostRoundTrip, Runtime
+from sparkgap.replay.capture import dynamo
+from sparkgap.replay.capture.dynamo import example, node_location
+from sparkgap.replay.capture.recompute import recomputed
+from sparkgap.report.record import Unreplayable
+
+_SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+# Operations that give the same result for a Python number and for a 0-d tensor of it.
+_ARITHMETIC = ("add", "sub", "mul", "div", "lerp", "clamp", "clamp_min", "clamp_max", "lt", "le", "gt", "ge")
+_TAKES_TENSOR_FOR_NUMBER = {
+    *_ARITHMETIC,
+    *(f"{name}_" for name in _ARITHMETIC),
+    *(getattr(torch, name) for name in _ARITHMETIC),
+    *(getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "lt", "le", "gt", "ge")),
+    *(getattr(operator, name) for name in ("iadd", "isub", "imul", "itruediv")),
+}
+_MAKES_TENSOR = (torch.tensor, torch.as_tensor, torch.scalar_tensor)
+
+
+class StepGraph:
+    """One variant of a step.
+
+    `bind` takes the arguments of Dynamo's graph and runs all that belongs to the host, such as arithmetic on Python
+    numbers. It returns the inputs of the device part, a slot without data for each of its results, and the outputs
+    for Dynamo, which are made of host values, inputs and those slots.
+    """
+
+    bind: Callable[..., tuple[list[Tensor], list[Tensor], list[Any]]]
+
+    def __init__(self, module: fx.GraphModule, batch: Collection[int], runtime: Runtime) -> None:
+        """`batch` holds the positions of the arguments that are part of the batch."""
+        _refuse_opaque(module)
+        split = _Split(module, batch, runtime)
+        self.bind = fx.GraphModule(module, split.host).forward
+        self._device = fx.GraphModule(module, split.device)
+        self.requires_grad = split.input_requires_grad
+        self.batch_inputs = split.batch_inputs
+        self.slot_requires_grad = split.slot_requires_grad
+
+    def run(
+        self, inputs: Sequence[Tensor], around_node: Callable[[], AbstractContextManager[None]] = nullcontext
+    ) -> list[Tensor]:
+        """Trace the device part, and return a value for each slot."""
+        interpreter = _Interpreter(self._device)
+        interpreter.extra_traceback = False
+        interpreter.around_node = around_node
+        return list(interpreter.run(*inputs))
+
+
+class _Interpreter(fx.Interpreter):
+    around_node: Callable[[], AbstractContextManager[None]]
+
+    def run_node(self, n: fx.Node) -> Any:
+        try:
+            with self.around_node():
+                return super().run_node(n)
+        except HostRoundTrip as error:
+            raise needs_host(error, node_location(n)) from error
+
+
+def needs_host(error: HostRoundTrip, location: str | None) -> Unreplayable:
+    return Unreplayable(f"needs the host for {error}", location, "Use an operation that the device implements.")
+
+
+class _Split:
+    """Builds the two graphs in one pass over Dynamo's."""
+
+    def __init__(self, module: fx.GraphModule, batch: Collection[int], runtime: Runtime) -> None:
+        self.host, self.device = fx.Graph(), fx.Graph()
+        self.input_requires_grad: list[bool] = []
+        self.batch_inputs: list[int] = []
+        self.slot_requires_grad: list[bool] = []
+        self._module = module
+        self._runtime = runtime
+        self._on_host: dict[fx.Node, Any] = {}
+        self._on_device: dict[fx.Node, Any] = {}
+        self._inputs: list[fx.Node] = []
+        self._slots: dict[fx.Node, fx.Node] = {}
+        self._first_holder: dict[int, fx.Node] = {}
+        self._batch_storages: set[int] = set()
+        self._visible_storages: set[int] = set()
+
+        for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
+            self._add_argument(node, position in batch)
+        for node in module.graph.nodes:
+            if isinstance(example(node), Tensor):
+                self._first_holder.setdefault(id(example(node)), node)
+            if node.op == "output":
+                outputs = list(fx.map_arg(node.args[0], self._output))
+                self.host.output((self._inputs, list(self._slots.values()), outputs))
+                self.device.output([self._on_device[result] for result in self._slots])
+            elif node.op != "placeholder":
+                self._add_operation(node)
+
+    def _add_argument(self, node: fx.Node, in_batch: bool) -> None:
+        self._on_host[node] = self.host.placeholder(node.name)
+        value = example(node)
+        if not isinstance(value, Tensor):
+            return
+        _pin(value.shape, node)
+        if not self._is_device(value):
+            if value.requires_grad:
+                raise Unreplayable(
+                    "trains a tensor that lives on the host",
+                    _first_use(node),
+                    "Make it an nn.Parameter of the module.",
+                )
+            return
+        if in_batch:
+            self.batch_inputs.append(len(self._inputs))
+        (self._batch_storages if in_batch else self._visible_storages).add(storage_id(value))
+        self._on_device[node] = self._new_input(self._on_host[node], value.requires_grad)
+
+    def _add_operation(self, node: fx.Node) -> None:
+        if node.op == "get_attr" and not isinstance(
+            operator.attrgetter(str(node.target))(self._module), fx.GraphModule
+        ):
+            raise Unreplayable("uses a tensor that Dynamo treats as a constant", _first_use(node))
+        value = example(node)
+        tensors = [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+        from_device = any(source in self._on_device for source in node.all_input_nodes)
+        if not from_device and not any(map(self._is_device, tensors)):
+            if node.all_input_nodes or tensors or isinstance(value, _SYMBOLS):
+                if any(tensor.requires_grad for tensor in tensors):
+                    raise Unreplayable("computes a gradient on the host", node_location(node))
+                self._on_host[node] = self.host.node_copy(node, self._on_host.__getitem__)
+                return
+        elif isinstance(value, _SYMBOLS):  # A size of a device tensor.
+            self._on_host[node] = _pin(value, node)
+            return
+        elif not all(map(self._is_device, tensors)) or self._writes_to_host(node):
+            raise Unreplayable(
+                "copies a tensor to the host",
+                node_location(node),
+                "Keep it on the device, and copy it in a hook such as on_train_batch_end.",
+            )
+        self._add_device_operation(node)
+
+    def _writes_to_host(self, node: fx.Node) -> bool:
+        return node.target in (operator.setitem, "__setitem__") and node.args[0] not in self._on_device
+
+    def _add_device_operation(self, node: fx.Node) -> None:
+        lifts = self._takes_tensor_for_number(node)
+        crossed = False
+
+        def argument(source: fx.Node) -> Any:
+            nonlocal crossed
+            if source in self._on_device:
+                return self._on_device[source]
+            value = example(source)
+            if isinstance(value, Tensor):
+                convert: Callable[[Any], Tensor] = torch.clone  # The host part may change the tensor later on.
+            elif isinstance(value, torch.SymInt | torch.SymFloat) and lifts:
+                convert = _as_tensor
+            elif value is None or any(isinstance(leaf, Tensor) for leaf in tree_leaves(value)):
+                raise Unreplayable("passes host data to the device in a form that is not known", node_location(node))
+            else:
+                return _pin(value, node)
+            crossed = True
+            upload = self._new_input(self.host.call_function(convert, (self._on_host[source],)), requires_grad=False)
+            return self.device.call_function(torch.clone, (upload,))
+
+        if lifts and node.target in _MAKES_TENSOR:
+            result = argument(node.all_input_nodes[0])
+        else:
+            result = self.device.node_copy(node, argument)
+            if dynamo.is_checkpoint(node):
+                _refuse_dead_checkpoint(node)
+                result.target = _checkpoint(self._runtime)
+        if crossed and isinstance(example(node), Tensor):
+            # A 0-d tensor takes part in type promotion where a Python number does not.
+            result = self.device.call_method("to", (result, example(node).dtype))
+        self._on_device[node] = result
+
+    def _takes_tensor_for_number(self, node: fx.Node) -> bool:
+        operands = [example(source) for source in node.all_input_nodes]
+        tensors = [value for value in (*operands, example(node)) if isinstance(value, Tensor)]
+        if any(tensor.dtype in (torch.float64, torch.complex128) for tensor in tensors):
+            return False
+        if node.target in _MAKES_TENSOR:
+            number = node.args[0] if node.args else None
+            is_number = isinstance(number, fx.Node) and isinstance(example(number), _SYMBOLS)
+            return is_number and not example(node).requires_grad
+        # torch.clamp takes two numbers or two tensors, and `alpha` must be a number.
+        mixes_kinds = any(isinstance(value, int | float) for value in (*node.args, *node.kwargs.values()))
+        return node.target in _TAKES_TENSOR_FOR_NUMBER and "alpha" not in node.kwargs and not mixes_kinds
+
+    def _new_input(self, source: fx.Node, requires_grad: bool) -> fx.Node:
+        self._inputs.append(source)
+        self.input_requires_grad.append(requires_grad)
+        return self.device.placeholder(f"input_{len(self._inputs)}")
+
+    def _output(self, node: fx.Node) -> Any:
+        """The host graph's node for an output. Tensors that are one object or one memory in the step stay so."""
+        value = example(node)
+        if node in self._on_host:
+            return self._on_host[node]
+        if not isinstance(value, Tensor):
+            raise Unreplayable(f"keeps a {type(value).__name__} that the device computed", node_location(node))
+        holder = self._first_holder[id(value)]
+        if holder is not node:
+            return self._output(holder)
+        if dynamo.is_detach(node):
+            return self.host.call_method("detach", (self._output(node.all_input_nodes[0]),))
+        if node not in self._slots:
+            storage = storage_id(value)
+            if storage in self._visible_storages and storage not in self._batch_storages:
+                raise Unreplayable(
+                    "keeps a view of another tensor that outlives the step",
+                    node_location(node),
+                    "Call .clone() on the view, unless it has to follow later changes.",
+                )
+            self._visible_storages.add(storage)
+            self._slots[node] = self.host.call_function(_slot(self._runtime, _pin(value.shape, node), value.dtype))
+            self.slot_requires_grad.append(value.requires_grad)
+        return self._slots[node]
+
+    def _is_device(self, tensor: Tensor) -> bool:
+        return tensor.device.type == self._runtime.device.type
+
+
+def _slot(runtime: Runtime, shape: Sequence[int], dtype: torch.dtype) -> Callable[[], Tensor]:
+    def slot() -> Tensor:
+        return runtime.placeholder(shape, dtype)
+
+    return slot
+
+
+def _checkpoint(runtime: Runtime) -> Callable[..., Any]:
+    def checkpoint(*args: Any, **options: Any) -> Any:
+        return recomputed(runtime, *args, **options)
+
+    return checkpoint
+
+
+def _refuse_dead_checkpoint(node: fx.Node) -> None:
+    """A reentrant region gets no gradients unless an argument needs one, but Dynamo adds its weights to those."""
+    values = [
+        value for value in map(example, node.all_input_nodes) if isinstance(value, Tensor) and value.requires_grad
+    ]
+    if node.kwargs.get("use_reentrant") is not False and values and all(value.is_leaf for value in values):
+        raise Unreplayable(
+            "checkpoints a region whose arguments need no gradient", node_location(node), "Pass use_reentrant=False."
+        )
+
+
+def _as_tensor(number: float) -> Tensor:
+    return torch.tensor(number, dtype=torch.int64 if isinstance(number, int) else torch.float32)
+
+
+def _pin(value: Any, node: fx.Node) -> Any:
+    """Turn symbolic numbers into their present values, which makes Dynamo guard those values."""
+    if isinstance(value, tuple | list):
+        return tuple(_pin(item, node) for item in value)
+    if not isinstance(value, _SYMBOLS):
+        return value
+    if not value.node.has_hint():
+        raise Unreplayable("uses a computed number where the program needs a constant", node_location(node))
+    return {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}[type(value)](value)
+
+
+def _first_use(node: fx.Node) -> str | None:
+    return next((node_location(user) for user in node.users), None)
+
+
+def _refuse_opaque(module: fx.GraphModule) -> None:
+    for graph_module in module.modules():
+        for node in graph_module.graph.nodes if isinstance(graph_module, fx.GraphModule) else ():
+            if dynamo.is_opaque(node):
+                name = getattr(node.target, "__name__", node.target)
+                raise Unreplayable(f"calls {name}, whose Python code is hidden from Dynamo", node_location(node))
+            if node.target in ("set_", torch.Tensor.set_, "resize_"):
+                raise Unreplayable("gives a tensor other memory", node_location(node), "Use .copy_() instead.")

@@ -1,0 +1,41 @@
+"""Activation checkpointing within a program. Dynamo only marks the region, and leaves recomputing to its backend."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from sparkgap.engines.base import Runtime
+
+
+def recomputed(runtime: Runtime, region: Callable[..., Sequence[Any]], *args: Any, **options: Any) -> Sequence[Any]:
+    """Call `region` as `checkpoint` does with these options."""
+    grads: list[Tensor] = []
+
+    # `checkpoint` insists that its arguments stay unchanged, which buffers need not.
+    positions = [position for position, arg in enumerate(args) if isinstance(arg, Tensor) and arg.requires_grad]
+    if not positions:
+        return region(*args)
+
+    def fenced_region(*inputs: Tensor) -> Sequence[Any]:
+        values = dict(enumerate(args)) | dict(zip(positions, inputs, strict=True))
+        if grads:  # The compiler would otherwise merge the second pass with the first, or run it before it is needed.
+            activations = [position for position in positions if _is_activation(args[position])]
+            fenced = runtime.fence([*(values[position] for position in activations), *grads])
+            values.update(
+                {position: copy.requires_grad_() for position, copy in zip(activations, fenced, strict=False)}
+            )
+        return region(*values.values())
+
+    if options.get("use_reentrant") is not False:  # That kind needs `backward()`. It differs by never stopping early.
+        options.update(use_reentrant=False, early_stop=False)
+    outputs = checkpoint(fenced_region, *(args[position] for position in positions), **options)
+    for output in outputs:
+        if _is_activation(output):
+            output.register_hook(grads.append)
+    return outputs
+
+
+def _is_activation(value: Any) -> bool:
+    return isinstance(value, Tensor) and not value.is_leaf

@@ -1,0 +1,297 @@
+"""Launch the device work of recorded steps, and of the optimizer, as cached programs."""
+
+import inspect
+from collections.abc import Callable, Collection, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sparkgap.core import locations, torch_private
+from sparkgap.engines.base import HostRoundTrip, Rehearsal, Runtime, TensorFunction
+from sparkgap.replay.capture.graph import StepGraph, needs_host
+from sparkgap.replay.capture.recorder import Recording
+from sparkgap.replay.update.clipping import Clipping
+from sparkgap.replay.update.optimizers import Update
+from sparkgap.replay.update.packs import Pack
+from sparkgap.replay.update.rules import Layout, apply_update
+from sparkgap.report.record import Unreplayable
+from sparkgap.report.watch import Watch
+
+MAX_PROGRAMS = 64
+
+Context = Callable[[], AbstractContextManager[Any]]
+
+
+class Objective(NamedTuple):
+    """Which of a recording's slots to differentiate, and what to divide it by first."""
+
+    slot: int
+    divisor: int = 1
+
+
+@dataclass
+class Outcome:
+    loss: Tensor | None = None
+    """The objective's value, without a graph."""
+    grads: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    """Each tensor that got a gradient, with that gradient. `.grad` is not touched."""
+
+
+class _Fusion(NamedTuple):
+    """An update within the step's program."""
+
+    positions: tuple[int, ...]
+    layout: Layout
+    clipping: Clipping | None
+
+
+class Engine:
+    """Compiles and runs programs. A method that raises Unreplayable has changed no tensor."""
+
+    def __init__(self, runtime: Runtime, forward_context: Context, watch: Watch) -> None:
+        self._watch = watch
+        self._runtime = runtime
+        self._forward_context = forward_context
+        self._programs: dict[Hashable, TensorFunction] = {}
+        self._rehearsals: dict[Hashable, Rehearsal | Unreplayable] = {}
+        self._grad_packs: dict[Hashable, dict[int, Pack]] = {}
+
+    def release(self) -> None:
+        self._programs.clear()
+        self._grad_packs.clear()
+
+    def learners(self, recording: Recording, objective: Objective | None) -> list[Tensor]:
+        """Check that the recording can be replayed, and return the inputs that will get a gradient."""
+        if recording.graph is None:
+            return []
+        rehearsal = self._rehearse(recording.graph, recording.inputs, objective)
+        if rehearsal.mutated:
+            storages = [torch_private.storage_id(tensor) for tensor in recording.inputs]
+            if len(set(storages)) < len(storages) and any(storages.count(storages[i]) > 1 for i in rehearsal.mutated):
+                raise Unreplayable("changes a tensor in place and also uses a view of it from outside the step")
+        has_grad = rehearsal.returned[len(recording.slots) + 1 :]
+        learners = [tensor for tensor, gets_one in zip(recording.inputs, has_grad, strict=False) if gets_one]
+        for tensor in learners:
+            if not tensor.is_leaf:
+                raise Unreplayable("sends gradients into a computation from outside the step", remedy="Move it inside.")
+            if hook := torch_private.gradient_hook(tensor):
+                if not inspect.isbuiltin(hook):
+                    raise Unreplayable("is a hook on a tensor's gradient", locations.definition(hook))
+                raise Unreplayable(f"trains a tensor with {hook.__name__} as a hook on its gradient")
+        return learners
+
+    def replay(
+        self,
+        recording: Recording,
+        objective: Objective | None,
+        update: Update | None = None,
+        clipping: Clipping | None = None,
+    ) -> Outcome:
+        """Run a recording that `learners` has accepted: forward, backward and `update`, as one program."""
+        graph, inputs = recording.graph, recording.inputs
+        if graph is None:
+            return Outcome()
+        fusion = None
+        if update:
+            positions = {id(tensor): position for position, tensor in enumerate(inputs)}
+            fusion = _Fusion(tuple(positions[id(p)] for p in update.parameters), update.layout, clipping)
+        function = partial(self._step, graph, objective, fusion, nullcontext)
+        arguments = [*inputs, *update.tensors] if update else inputs
+        key = (graph, objective, fusion)
+        results = self._run(key, function, arguments, keep=graph.batch_inputs)
+        if update:
+            update.commit()
+        for slot, value, requires_grad in zip(recording.slots, results, graph.slot_requires_grad, strict=False):
+            assert value is not None
+            self._runtime.fill(slot, value)
+            if requires_grad:
+                _WithoutHistory.apply(slot, _ANCHOR)
+        recording.is_filled = True
+        if objective is None:
+            return Outcome()
+        loss, *grads = results[len(recording.slots) :]
+        outcome = Outcome(loss, [(t, grad) for t, grad in zip(inputs, grads, strict=False) if grad is not None])
+        if update:
+            unpacked = self._unpack(update, grads[len(inputs) :], self._grad_packs.setdefault(key, {}))
+            outcome.grads += zip(update.parameters, unpacked, strict=True)
+        return outcome
+
+    def _unpack(self, update: Update, part_grads: Sequence[Tensor | None], packs: dict[int, Pack]) -> list[Tensor]:
+        """Return a gradient for each parameter, given one for each part. `packs` holds this program's, by part."""
+        grads: list[Tensor] = []
+        for index, (part, grad) in enumerate(zip(update.layout, part_grads, strict=True)):
+            assert grad is not None
+            if part.size == 1:
+                grads.append(grad)
+                continue
+            pack = packs.get(index)
+            # A gradient that someone has kept from an earlier step must keep its value.
+            if pack and pack.is_reusable():
+                self._runtime.fill(pack.flat, grad)
+            else:
+                shapes = [parameter.shape for parameter in update.parameters[len(grads) : len(grads) + part.size]]
+                pack = packs[index] = Pack(grad, shapes, self._runtime)
+            grads += pack.views
+        return grads
+
+    def trace(self, recording: Recording) -> None:
+        """Give a recording's slots their values the ordinary way, with an autograd graph behind them."""
+        if recording.graph is None:
+            return
+        device = self._runtime.device
+        with self._forward_context():
+            values = recording.graph.run([tensor.to(device) for tensor in recording.inputs])
+        for slot, value in zip(recording.slots, values, strict=True):
+            slot.copy_(value)
+
+    def abandon(self, recording: Recording) -> None:
+        """After a failure, give data to slots that the step has stored: reading an empty one aborts the process."""
+        if not recording.is_filled:
+            with torch.no_grad():
+                self.trace(recording)
+
+    def accumulate(self, grads: Sequence[tuple[Tensor, Tensor]]) -> None:
+        """Add gradients to `.grad`, as a backward pass does."""
+        totals, parts = [], []
+        for tensor, grad in grads:
+            if tensor.grad is None:
+                tensor.grad = grad
+            else:
+                totals.append(tensor.grad)
+                parts.append(grad)
+        if totals:
+            self._run_or_trace(None, _add_halves, [*totals, *parts], "the sum of accumulated gradients")
+
+    def update(self, update: Update, replay: bool) -> None:
+        """Step the optimizer with the gradients in `.grad`."""
+        if update.parameters:
+            grads = [parameter.grad for parameter in update.parameters if parameter.grad is not None]
+            function, inputs = partial(_update_alone, update.layout), [*update.parameters, *grads, *update.tensors]
+            if replay:
+                self._run_or_trace(update.layout, function, inputs, "the optimizer's update")
+            else:
+                function(inputs)
+        update.commit()
+
+    def _run(
+        self,
+        key: Hashable,
+        function: TensorFunction,
+        inputs: Sequence[Tensor],
+        keep: Collection[int] = (),
+        cause: str | None = None,
+    ) -> Sequence[Tensor | None]:
+        program = self._programs.get(key)
+        if program is None:
+            if len(self._programs) >= MAX_PROGRAMS:
+                raise Unreplayable(f"needs more than {MAX_PROGRAMS} programs")
+            self._runtime.cut()
+            with self._watch.compiling(cause):
+                program = self._programs[key] = self._runtime.compile(function, inputs, keep)
+        return program(inputs)
+
+    def _run_or_trace(self, name: Hashable, function: TensorFunction, inputs: Sequence[Tensor], cause: str) -> None:
+        try:
+            self._run((name, *((tensor.shape, tensor.dtype) for tensor in inputs)), function, inputs, cause=cause)
+        except Unreplayable:
+            function(inputs)
+
+    def _rehearse(self, graph: StepGraph, inputs: Sequence[Tensor], objective: Objective | None) -> Rehearsal:
+        key = (graph, objective and objective.slot)
+        if key not in self._rehearsals:
+            try:
+                self._runtime.cut()
+                with self._watch.compiling("a rehearsal of the step"):
+                    self._rehearsals[key] = self._rehearse_afresh(graph, inputs, objective)
+            except Unreplayable as cause:
+                self._rehearsals[key] = cause.fresh()
+        rehearsal = self._rehearsals[key]
+        if isinstance(rehearsal, Unreplayable):
+            raise rehearsal.fresh()
+        return rehearsal
+
+    def _rehearse_afresh(self, graph: StepGraph, inputs: Sequence[Tensor], objective: Objective | None) -> Rehearsal:
+        # Watching every node is slow, so it is done only to find the line behind a failure.
+        for around_node in (nullcontext, self._runtime.on_device_only):
+            try:
+                return self._runtime.rehearse(partial(self._step, graph, objective, None, around_node), inputs)
+            except Unreplayable:
+                raise
+            except HostRoundTrip as error:
+                cause = needs_host(error, None)
+            except Exception as error:  # Tracing the step for real shows whether this is the user's own error.
+                cause = Unreplayable(f"cannot be compiled ({str(error).partition(chr(10))[0][:200]})")
+        raise cause
+
+    def _step(
+        self,
+        graph: StepGraph,
+        objective: Objective | None,
+        fusion: _Fusion | None,
+        around_node: Context,
+        tensors: Sequence[Tensor],
+    ) -> list[Tensor | None]:
+        """The function behind a step's program.
+
+        It returns the slots' values, the loss, a gradient or None for each input that is not updated here, and a
+        gradient for each part of the update.
+        """
+        inputs, rest = tensors[: len(graph.requires_grad)], tensors[len(graph.requires_grad) :]
+        trainable = [position for position, flag in enumerate(graph.requires_grad) if flag]
+        for position in trainable:
+            inputs[position].requires_grad_()
+        # The graph may switch grad mode, and leaves it switched if it fails halfway.
+        with torch.set_grad_enabled(torch.is_grad_enabled()), self._forward_context():
+            values = graph.run(inputs, around_node)
+        if objective is None:
+            return [*values]
+        loss = values[objective.slot] / objective.divisor
+        found = torch.autograd.grad(loss, [inputs[position] for position in trainable], allow_unused=True)
+        grads: dict[int, Any] = {
+            position: grad if grad is None else self._runtime.laid_out_like(grad, inputs[position])
+            for position, grad in zip(trainable, found, strict=True)
+        }
+        part_grads: list[Tensor] = []
+        if fusion:
+            # Results are taken first, as the update would otherwise show through any that is a view of a weight.
+            values = [value.clone() for value in values]
+            parameters = [inputs[position] for position in fusion.positions]
+            own = [grads.pop(position) for position in fusion.positions]
+            part_grads = apply_update(fusion.layout, parameters, fusion.clipping(own) if fusion.clipping else own, rest)
+        return [*values, loss, *(grads.get(position) for position in range(len(inputs))), *part_grads]
+
+
+def _add_halves(tensors: Sequence[Tensor]) -> list[Tensor]:
+    half = len(tensors) // 2
+    for total, part in zip(tensors[:half], tensors[half:], strict=True):
+        total.add_(part)
+    return []
+
+
+def _update_alone(layout: Layout, tensors: Sequence[Tensor]) -> list[Tensor]:
+    count = sum(part.size for part in layout)
+    apply_update(layout, tensors[:count], tensors[count : 2 * count], tensors[2 * count :])
+    return []
+
+
+_ANCHOR = torch.zeros((), requires_grad=True)
+
+
+class _WithoutHistory(torch.autograd.Function):
+    """Marks a replayed result, so that a later backward pass through it fails instead of finding no gradient."""
+
+    @staticmethod
+    def forward(context: Any, tensor: Tensor, anchor: Tensor) -> Tensor:
+        context.mark_dirty(tensor)
+        return tensor
+
+    @staticmethod
+    def backward(context: Any, *grads: Tensor) -> None:
+        raise RuntimeError(
+            "This backward pass reaches a tensor that a replayed step made, and replay keeps no autograd graph. "
+            "Call .detach() on the tensor where the step stores or returns it, or pass replay=False to the strategy."
+        )

@@ -1,0 +1,251 @@
+"""Turn an optimizer's present groups and state into the inputs of an update."""
+
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field
+from itertools import repeat
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from sparkgap.core import locations, torch_private
+from sparkgap.engines.base import Runtime
+from sparkgap.replay.update import packs
+from sparkgap.replay.update.packs import Pack
+from sparkgap.replay.update.rules import ROW, RULES, AdamRule, Layout, Part, Rule
+from sparkgap.report.record import Unreplayable
+
+_DTYPES = {torch.float32, torch.bfloat16, torch.float16}
+_dtype, _is_cpu = attrgetter("dtype"), attrgetter("is_cpu")
+_STEP = "step"
+
+
+@dataclass
+class Update:
+    """One optimizer step that is ready to run. The optimizer's values are unchanged until `commit`."""
+
+    optimizer: Optimizer
+    parameters: list[Tensor] = field(default_factory=list)
+    layout: Layout = ()
+    tensors: list[Tensor] = field(default_factory=list)
+    """A host vector of hyperparameters, then the state of each part of the layout."""
+    new_state: dict[Tensor, dict[str, Tensor]] = field(default_factory=dict)
+    counters: list[Tensor] = field(default_factory=list)
+
+    def commit(self) -> None:
+        """Do the bookkeeping of `optimizer.step`."""
+        for parameter, state in self.new_state.items():
+            self.optimizer.state[parameter].update(state)
+        if self.counters:
+            torch_private.increment(self.counters)
+        torch_private.note_step(self.optimizer)
+
+
+def check_known(optimizer: Optimizer) -> None:
+    """Raise Unreplayable unless `optimizer.step` does exactly what a rule does."""
+    name = type(optimizer).__name__
+    if type(optimizer) not in RULES:
+        raise Unreplayable(f"makes a {name}, and only the updates of SGD, Adam and AdamW are replayed")
+    if extension := torch_private.step_extension(optimizer):
+        raise Unreplayable(f"hooks into {name}.step", locations.definition(extension))
+    if any(group.get("differentiable") for group in optimizer.param_groups):
+        raise Unreplayable(f"makes a {name} with differentiable=True")
+
+
+@dataclass(eq=False)
+class _Packed:
+    """Small parameters of one group, and their packed state by name."""
+
+    members: list[Tensor]
+    state: dict[str, Pack] = field(default_factory=dict)
+
+
+class Planner:
+    """Plans the updates of known optimizers.
+
+    A group's small parameters are packed at its first update. A pack is dissolved for good as soon as its members
+    stop moving in step, or someone replaces their state.
+    """
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._packed: dict[tuple[Optimizer, int], list[_Packed]] = {}
+        self._rows: list[tuple[Rule, dict[str, Any], float]] = []
+        self._last_vector: tuple[list[float], Tensor] | None = None
+
+    def release(self) -> None:
+        self._packed.clear()
+        self._rows = []
+
+    def forecast(self) -> list[Tensor]:
+        """Guess the hyperparameters of the next update, so that they can travel with the batch."""
+        try:
+            numbers = [number for rule, group, step in self._rows for number in rule.numbers(group, step + 1)]
+        except (KeyError, TypeError, ValueError):  # The update itself reports a group that has been broken.
+            return []
+        return [self._vector(numbers)] if numbers else []
+
+    def plan(self, optimizer: Optimizer, with_grad: Container[int]) -> Update:
+        """Prepare a step for the parameters whose `id` is in `with_grad`. Raises Unreplayable."""
+        by_group = [[p for p in group["params"] if id(p) in with_grad] for group in optimizer.param_groups]
+        _check_parameters([parameter for parameters in by_group for parameter in parameters])
+        update = Update(optimizer)
+        layout: list[Part] = []
+        numbers: list[float] = []
+        self._rows = []
+        for index, (group, parameters) in enumerate(zip(optimizer.param_groups, by_group, strict=True)):
+            if not parameters:
+                continue
+            rule = RULES[type(optimizer)].of(group)
+            parts = self._gather_group(update, index, rule, parameters)
+            # One row for the group, or else one for each part: two layouts, however the step counts drift apart.
+            in_step = len({step for _, step in parts}) == 1
+            for position, (size, step) in enumerate(parts):
+                if position == 0 or not in_step:
+                    numbers += rule.numbers(group, step)
+                    self._rows.append((rule, group, step))
+                layout.append(Part(rule, len(numbers) // ROW - 1, size))
+        update.layout = tuple(layout)
+        update.tensors.insert(0, self._vector(numbers))
+        return update
+
+    def _vector(self, numbers: list[float]) -> Tensor:
+        """The very tensor of the forecast, if that was right."""
+        if self._last_vector is None or self._last_vector[0] != numbers:
+            # NumPy is several times faster than torch.tensor.
+            self._last_vector = numbers, torch.from_numpy(np.array(numbers, dtype=np.float32))
+        return self._last_vector[1]
+
+    def _gather_group(
+        self, update: Update, index: int, rule: Rule, parameters: list[Tensor]
+    ) -> list[tuple[int, float]]:
+        """Add parameters and their state to `update`. Returns each part's size and the number of its coming step."""
+        key = (update.optimizer, index)
+        if key not in self._packed:
+            self._packed[key] = self._pack_group(update, rule, parameters)
+        states = _states_by_id(update)
+        singles = dict(zip(map(id, parameters), parameters, strict=True))
+        parts = []
+        for packed in self._packed[key][:]:
+            members = list(map(id, packed.members))
+            step = _gather_pack(update, rule, packed, states) if all(map(singles.__contains__, members)) else None
+            if step is None:
+                for pack in packed.state.values():
+                    pack.dissolve()
+                self._packed[key].remove(packed)
+            else:
+                parts.append((len(members), step))
+                for member in members:
+                    del singles[member]
+        return parts + [(1, self._gather_single(update, rule, parameter)) for parameter in singles.values()]
+
+    def _pack_group(self, update: Update, rule: Rule, parameters: list[Tensor]) -> list[_Packed]:
+        small = [p for p in parameters if 0 < p.numel() <= packs.MAX_ELEMENTS and p.dtype == parameters[0].dtype]
+        batches = packs.batched(list(filter(self._runtime.is_whole, small)))
+        return [packed for members in batches if len(members) > 1 and (packed := self._pack(update, rule, members))]
+
+    def _pack(self, update: Update, rule: Rule, members: list[Tensor]) -> _Packed | None:
+        dtype = members[0].dtype
+        states = [update.optimizer.state.get(member) or {} for member in members]
+        shapes = [member.shape for member in members]
+        is_new = all(_is_new(rule, state) for state in states)
+        if not is_new and not all(_is_regular(rule, *pair) for pair in zip(members, states, strict=True)):
+            return None
+        packed = _Packed(members)
+        for name in _names(rule):
+            old = [] if is_new else [state[name] for state in states]
+            if name == _STEP:
+                flat = torch.tensor(
+                    [float(step) for step in old] or [0] * len(members), dtype=torch.float32, device="cpu"
+                )
+            elif is_new:
+                (flat,) = self._runtime.upload([_zeros([sum(shape.numel() for shape in shapes)], dtype)])
+            else:
+                (flat,) = self._runtime.upload([torch.cat([value.flatten() for value in self._runtime.download(old)])])
+            pack = packed.state[name] = Pack(flat, shapes, self._runtime)
+            if is_new:
+                for member, view in zip(members, pack.views, strict=True):
+                    update.new_state.setdefault(member, {})[name] = view
+            else:
+                pack.adopt(old)
+        return packed
+
+    def _gather_single(self, update: Update, rule: Rule, parameter: Tensor) -> float:
+        update.parameters.append(parameter)
+        if not rule.state_names:
+            return 1
+        state = update.new_state.get(parameter) or update.optimizer.state.get(parameter) or {}
+        if _is_new(rule, state):
+            zeros = self._runtime.upload_like(
+                [_zeros([], parameter.dtype).expand(parameter.shape)] * len(rule.state_names), parameter
+            )
+            state = update.new_state[parameter] = {_STEP: _zeros([], torch.float32)} if type(rule) is AdamRule else {}
+            state.update(zip(rule.state_names, zeros, strict=True))
+        elif not _is_regular(rule, parameter, state):
+            raise Unreplayable("makes an optimizer whose state does not match its parameters")
+        update.tensors += [state[name] for name in rule.state_names]
+        if type(rule) is not AdamRule:
+            return 1 if parameter in update.new_state else 2
+        if not state[_STEP].is_cpu:  # Loading a fused or capturable optimizer's state moves it.
+            state[_STEP] = state[_STEP].cpu()
+        update.counters.append(state[_STEP])
+        return state[_STEP].item() + 1
+
+
+def _states_by_id(update: Update) -> dict[int, dict[str, Any]]:
+    """A tensor's own hash is a Python call."""
+    states: dict[int, dict[str, Any]] = {}
+    for source in (update.optimizer.state, update.new_state):
+        states.update(zip(map(id, source), source.values(), strict=True))
+    return states
+
+
+def _gather_pack(update: Update, rule: Rule, packed: _Packed, by_id: dict[int, dict[str, Any]]) -> float | None:
+    """Add a pack to `update` and return the number of its coming step, or None if the pack no longer applies."""
+    is_new = packed.members[0] in update.new_state
+    states = list(map(by_id.get, map(id, packed.members), repeat({}))) if packed.state else []
+    if tuple(packed.state) != _names(rule) or len(set(map(_dtype, packed.members))) > 1:
+        return None
+    if not all(pack.holds(list(map(dict.get, states, repeat(name)))) for name, pack in packed.state.items()):
+        return None
+    step: float = 1 if is_new else 2  # SGD only needs to know whether it is the first.
+    if _STEP in packed.state:
+        steps = set(packed.state[_STEP].flat.tolist())
+        if len(steps) > 1:
+            return None
+        step = steps.pop() + 1
+        update.counters.append(packed.state[_STEP].flat)
+    update.parameters += packed.members
+    update.tensors += [packed.state[name].flat for name in rule.state_names]
+    return step
+
+
+def _check_parameters(parameters: Sequence[Tensor]) -> None:
+    if not set(map(_dtype, parameters)) <= _DTYPES or any(map(_is_cpu, parameters)):
+        odd = next(parameter for parameter in parameters if parameter.dtype not in _DTYPES or parameter.is_cpu)
+        raise Unreplayable(f"optimizes a {odd.dtype} parameter on {odd.device}")
+    if len(set(map(torch_private.storage_id, parameters))) < len(parameters):
+        raise Unreplayable("optimizes parameters that share memory")
+
+
+def _names(rule: Rule) -> tuple[str, ...]:
+    return (_STEP, *rule.state_names) if type(rule) is AdamRule else rule.state_names
+
+
+def _is_new(rule: Rule, state: dict[str, Any]) -> bool:
+    return not rule.state_names or state.get(rule.state_names[0]) is None
+
+
+def _is_regular(rule: Rule, parameter: Tensor, state: dict[str, Any]) -> bool:
+    for name in rule.state_names:
+        tensor = state.get(name)
+        if type(tensor) is not Tensor or tensor.is_cpu or tensor.dtype != parameter.dtype:
+            return False
+    return type(rule) is not AdamRule or type(state.get(_STEP)) is Tensor
+
+
+def _zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.zeros(shape, dtype=dtype, device="cpu")

@@ -1,0 +1,68 @@
+"""Many small tensors as views of one.
+
+Each input and output of a program costs the host more than updating a small parameter costs the device. So the
+optimizer state and the gradients of small parameters travel as a few flat tensors. The user sees ordinary views
+of these, which take no work until they are read.
+"""
+
+import operator
+import sys
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from sparkgap.core import torch_private
+from sparkgap.engines.base import Runtime
+
+MAX_ELEMENTS = 2**12
+"""Above this size, copying a tensor in and out of a pack costs more than passing it."""
+MAX_TOTAL = 2**16
+"""XLA's CPU backend would share each slice of a larger pack out among its threads, however short the slice is."""
+
+
+def batched(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
+    """Divide small tensors among packs, in their order."""
+    batches: list[list[Tensor]] = []
+    total = MAX_TOTAL
+    for tensor in tensors:
+        total += tensor.numel()
+        if total > MAX_TOTAL:
+            batches.append([])
+            total = tensor.numel()
+        batches[-1].append(tensor)
+    return batches
+
+
+class Pack:
+    def __init__(self, flat: Tensor, shapes: Sequence[torch.Size], runtime: Runtime) -> None:
+        self.flat = flat
+        self.views = list(flat.unbind()) if flat.is_cpu else runtime.views(flat, shapes)
+        self._storage = torch_private.storage_id(flat)
+        self._holders = self._count_holders()
+
+    def adopt(self, tensors: Sequence[Tensor]) -> None:
+        """Turn existing tensors into the views, so that whoever holds one keeps seeing the live value."""
+        for tensor, view in zip(tensors, self.views, strict=True):
+            torch_private.swap_contents(tensor, view)
+        self.views = list(tensors)
+
+    def holds(self, tensors: Sequence[object]) -> bool:
+        """Whether these are still the views, none replaced or given other data."""
+        return len(tensors) == len(self.views) and all(map(operator.is_, tensors, self.views)) and self._is_intact()
+
+    def is_reusable(self) -> bool:
+        """Whether nobody else could notice a change of the data."""
+        return self._is_intact() and self._count_holders() == self._holders
+
+    def dissolve(self) -> None:
+        """Give each view memory of its own."""
+        for view in self.views:
+            torch_private.swap_contents(view, view.clone())
+
+    def _is_intact(self) -> bool:
+        return set(map(torch_private.storage_id, self.views)) == {self._storage}
+
+    def _count_holders(self) -> tuple[int, int, int]:
+        in_python = sum(map(sys.getrefcount, self.views))
+        return in_python, sum(map(torch_private.tensor_holders, self.views)), torch_private.storage_holders(self.flat)

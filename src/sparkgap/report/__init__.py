@@ -1,0 +1,1 @@
+"""What was replayed, what was slow, and why."""

@@ -1,0 +1,102 @@
+"""Fill a report with the compiles, host reads and times of one run."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+from sparkgap.core import locations
+from sparkgap.engines.base import Runtime
+from sparkgap.report.record import Compile, Report
+
+_MAX_EVENTS = 1000
+# What counts as costly: a share of the run, and a time that a person would notice.
+_COSTLY_SHARE, _COSTLY_SECONDS = 0.3, 2.0
+# A healthy fit compiles for training and validation, each with a short last batch and a variant or two.
+_EXPECTED_COMPILES = 12
+
+
+class Watch:
+    def __init__(self, report: Report, runtime: Runtime, framework: tuple[str, ...] = ()) -> None:
+        """`framework` holds the folders of the library that runs the loop, whose own host reads are not the user's."""
+        self.report = report
+        self.show_compiling: Callable[[], AbstractContextManager[None]] = nullcontext
+        self.cause = ""
+        """Why the step that is running would compile."""
+        self.slow_seconds = 0.0
+        """Time in steps that fell back to tracing, less compiling."""
+        self._runtime = runtime
+        self._framework = framework
+        self._started = self._counted_until = time.perf_counter()
+        self._accounted = 0.0
+        self._compile_times: list[float] = []
+        self._data_seconds = 0.0
+        self._fetch_started = 0.0
+        self._operators: dict[str, int] = {}
+
+    @contextmanager
+    def compiling(self, cause: str | None = None) -> Iterator[None]:
+        self.settle_between_steps()
+        started = time.perf_counter()
+        try:
+            with self.show_compiling():
+                yield
+        finally:
+            elapsed = time.perf_counter() - started
+            self._add_events(self._runtime.new_compiles(), cause or self.cause)
+            self._add_compile_time(elapsed)
+
+    def settle(self, cause: str) -> None:
+        """Blame `cause` for what traced work has compiled since the last call."""
+        if times := self._runtime.new_compiles():
+            self._add_events(times, cause)
+            self._add_compile_time(sum(times))
+
+    def settle_between_steps(self) -> None:
+        self.settle("work that hooks left for the device" if self.cause else "work before the first step")
+
+    def note_host_read(self) -> None:
+        if location := locations.caller(self._framework):
+            self.report.host_reads[location] = self.report.host_reads.get(location, 0) + 1
+
+    def start_fetch(self) -> None:
+        self._fetch_started = time.perf_counter()
+
+    def end_fetch(self) -> None:
+        elapsed = time.perf_counter() - self._fetch_started
+        self.report.data_seconds += elapsed
+        self._data_seconds += elapsed
+        self._accounted += elapsed
+
+    def update(self) -> None:
+        """Bring the report up to date."""
+        self.settle("work outside the steps")
+        now = time.perf_counter()
+        self.report.step_seconds += max(0.0, now - self._counted_until - self._accounted)
+        self._counted_until, self._accounted = now, 0.0
+        for name, count in self._runtime.new_cpu_operators().items():
+            for counts in (self.report.cpu_operators, self._operators):
+                counts[name] = counts.get(name, 0) + count
+
+    def verdict(self) -> str | None:
+        """One line on what cost the most, if anything cost much."""
+        self.update()
+        total = time.perf_counter() - self._started
+        operators = f" ({', '.join(sorted(self._operators))} ran on the CPU)" if self._operators else ""
+        seconds, activity = max(
+            (self._data_seconds, "waiting for data. Give the DataLoader more workers"),
+            (self.slow_seconds, f"in steps that could not be replayed{operators}"),
+            (sum(self._compile_times[_EXPECTED_COMPILES:]), f"on compiles after the first {_EXPECTED_COMPILES}"),
+        )
+        if seconds < max(_COSTLY_SECONDS, _COSTLY_SHARE * total):
+            return None
+        return f"{seconds:.1f} s of {total:.1f} s were spent {activity}. For details, print strategy.report()."
+
+    def _add_events(self, times: list[float], cause: str) -> None:
+        self.report.compiles += len(times)
+        self._compile_times += times
+        room = _MAX_EVENTS - len(self.report.compile_events)
+        self.report.compile_events += [Compile(seconds, cause) for seconds in times[:room]]
+
+    def _add_compile_time(self, seconds: float) -> None:
+        self.report.compile_seconds += seconds
+        self._accounted += seconds

@@ -1,0 +1,242 @@
+"""The behaviour of the private names that sparkgap relies on. After an upgrade, these say which one moved."""
+
+import inspect
+import os
+import signal
+
+import lightning as L
+import pytest
+import torch
+from harness import Counts, Net, assert_same, fit, trainer
+from torch import nn
+
+from sparkgap.core import torch_private
+from sparkgap.plugins import lightning_private
+from sparkgap.replay.capture import dynamo
+from sparkgap.replay.capture.policy import Policy
+from sparkgap.report.record import Unreplayable
+
+
+class TestTorch:
+    def test_storage_id_and_holders_see_views(self):
+        tensor = torch.zeros(4)
+        holders, view = torch_private.storage_holders(tensor), tensor[1:]
+        assert torch_private.storage_id(view) == torch_private.storage_id(tensor)
+        assert torch_private.storage_id(tensor.clone()) != torch_private.storage_id(tensor)
+        assert torch_private.storage_holders(tensor) == holders + 1
+
+    def test_tensor_holders_sees_a_grad(self):
+        parameter, grad = nn.Parameter(torch.zeros(2)), torch.zeros(2)
+        before = torch_private.tensor_holders(grad)
+        parameter.grad = grad
+        assert torch_private.tensor_holders(grad) == before + 1
+
+    def test_swap_contents_keeps_attributes_and_hooks(self):
+        parameter = nn.Parameter(torch.zeros(2))
+        parameter.tag = "kept"
+        parameter.register_hook(torch.neg)
+        torch_private.swap_contents(parameter, torch.ones(3, requires_grad=True))
+        parameter.sum().backward()
+        assert (parameter.tag, parameter.grad.tolist()) == ("kept", [-1, -1, -1])
+        assert torch_private.gradient_hook(parameter) is torch.neg
+
+    def test_step_extension_sees_hooks_but_not_schedulers(self):
+        optimizer = torch.optim.SGD([nn.Parameter(torch.zeros(1))])
+        torch.optim.lr_scheduler.StepLR(optimizer, 1)
+        assert torch_private.step_extension(optimizer) is None
+        with optimizer.register_step_pre_hook(print):
+            assert torch_private.step_extension(optimizer) is print
+
+    @pytest.mark.filterwarnings("error")
+    def test_note_step_satisfies_a_scheduler(self):
+        optimizer = torch.optim.SGD([nn.Parameter(torch.zeros(1))])
+        schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+        torch_private.note_step(optimizer)
+        schedule.step()
+        assert schedule.last_epoch == 1
+
+    def test_manual_seed_is_reported_only_within_the_block(self):
+        seeds = []
+        with torch_private.on_manual_seed(seeds.append):
+            torch.manual_seed(5)
+        torch.manual_seed(6)
+        assert seeds == [5]
+
+
+class Scaler:
+    def __init__(self):
+        self.factor, self.called = "2", False
+
+    def step(self, x):
+        self.called = True
+        return x * int(self.factor)
+
+    def read(self, x):
+        return x.item()
+
+
+class TestDynamo:
+    def test_run_never_compiles_and_a_miss_has_no_effect(self):
+        owner, x = Scaler(), torch.ones(1)
+        method = dynamo.GuardedMethod(lambda graph, inputs: graph.forward, Policy(), ["x"])
+        assert method.run(owner, "step", (x,), {}) is dynamo.MISS and not owner.called
+        assert method.compile_and_run(owner, "step", (x,), {}) == 2
+        assert method.run(owner, "step", (x,), {}) == 2 and owner.called
+        owner.factor, owner.called = "3", False
+        assert method.run(owner, "step", (x,), {}) is dynamo.MISS and not owner.called
+        method.compile_and_run(owner, "step", (x,), {})
+        assert method.last_change()[0] == "self.factor"
+
+    def test_a_break_has_a_line_and_a_reason(self):
+        method = dynamo.GuardedMethod(lambda graph, inputs: graph.forward, Policy(), ["x"])
+        with pytest.raises(Unreplayable, match="reads a tensor") as error:
+            method.compile_and_run(Scaler(), "read", (torch.ones(1),), {})
+        assert error.value.location == f"{__file__}:{inspect.getsourcelines(Scaler.read)[1] + 1}"
+
+
+class TestLightning:
+    def test_log_again_equals_log(self):
+        class Logging(Net):
+            shortcut = False
+
+            def on_train_batch_end(self, outputs, batch, batch_idx):
+                value, hook = outputs["loss"], "on_train_batch_end"
+                if self.shortcut and batch_idx:
+                    assert lightning_private.log_again(self.trainer, hook, "twin", value, batch_idx + 1)
+                else:
+                    self.log("twin", value, on_epoch=True, batch_size=batch_idx + 1)
+
+        assert_same(
+            fit(type("Short", (Logging,), {"shortcut": True}), "cpu").observed(), fit(Logging, "cpu").observed()
+        )
+
+    def test_a_finished_step_is_not_divided_again(self):
+        fitter, loss = trainer("cpu"), torch.tensor(6.0)
+        with lightning_private.accepting_finished_steps(fitter):
+            make = fitter.fit_loop.epoch_loop.automatic_optimization.output_result_cls.from_training_step_output
+            finished = make(lightning_private.FinishedStep(loss, {"loss": None, "extra": 1}), 3)
+            assert (finished.asdict(), make(loss, 3).loss) == ({"loss": loss, "extra": 1}, 2)
+
+    def test_the_loop_state_that_replay_reads(self):
+        class Probe(Net):
+            def optimizer_step(self, epoch, batch_idx, optimizer, closure):
+                assert lightning_private.Stoppable(self.trainer, closure).is_plain
+                optimizer.step(closure)
+
+            def on_after_backward(self):
+                self.seen.append(lightning_private.is_accumulating(self.trainer))
+                assert not lightning_private.skips_backward(self.trainer)
+                assert lightning_private.transfer_hook_owner(self.trainer) is self
+
+        seen = fit(Probe, "cpu", accumulate_grad_batches=2, limit_train_batches=3).module.seen
+        assert seen == [True, False, False]
+
+    def test_a_stopped_closure_is_counted_like_a_whole_one_and_can_run_again(self):
+        class Stopping(Net):
+            def optimizer_step(self, epoch, batch_idx, optimizer, closure):
+                self.closure = lightning_private.Stoppable(self.trainer, closure)
+                self.closure.run()
+                self.seen.append(self.net[0].bias.grad is None)
+                closure()
+                self.seen.append(self.net[0].bias.grad is None)
+
+            def training_step(self, batch, batch_idx):
+                if not self.closure.has_stopped:
+                    self.closure.stop_after_step()
+                return self.loss(batch)
+
+        run = fit(Stopping, "cpu", limit_train_batches=1)
+        progress = run.trainer.fit_loop.state_dict()["epoch_loop.automatic_optimization.optim_progress"]
+        assert run.module.seen == [True, False]
+        assert progress["optimizer"]["zero_grad"]["total"] == {"ready": 2, "started": 2, "completed": 2}
+
+    def test_sigterm_is_only_noted_until_it_is_acted_on(self):
+        fitter, noted = trainer("cpu"), []
+        with lightning_private.noting_sigterm(fitter, lambda: noted.append(fitter.received_sigterm)):
+            fitter._signal_connector.register_signal_handlers()
+            signal.raise_signal(signal.SIGTERM)
+            fitter._signal_connector.teardown()
+        assert noted == [False] and not fitter.received_sigterm
+        lightning_private.act_on_sigterm(fitter)
+        assert fitter.received_sigterm
+
+    @pytest.mark.parametrize("front_end", [L.Trainer, L.Fabric])
+    def test_the_launcher_starts_ranks_through_our_function(self, monkeypatch, front_end):
+        monkeypatch.setattr(os, "environ", dict(os.environ))
+        launcher, calls = front_end(accelerator="cpu", devices=3, strategy="ddp").strategy.launcher, []
+        start = lambda command, env, cwd: calls.append(env["LOCAL_RANK"])  # noqa: E731
+        lightning_private.intercept_launch(launcher, lambda: calls.append("before"), start)
+        launcher._call_children_scripts()
+        assert calls == ["before", "1", "2"]
+
+
+@pytest.mark.xla
+class TestTorchXLA:
+    @pytest.fixture
+    def runtime(self):
+        from sparkgap.backends.xla import XLABackend
+
+        runtime = XLABackend().start(0)
+        with runtime.activated():
+            yield runtime
+
+    def test_zeros_and_ones_stay_inputs(self, runtime):
+        def count(tensors):
+            tensors[0].add_(tensors[1])
+            return []
+
+        total, one = runtime.upload([torch.tensor(0.0), torch.tensor(1.0)])
+        program = runtime.compile(count, [total, one])
+        for _ in range(3):
+            program([total, one])
+        assert (total.item(), one.item()) == (3, 1)
+
+    def test_compiling_runs_nothing_and_running_compiles_nothing(self, runtime):
+        inputs = runtime.upload([torch.ones(53)])
+        start = Counts.now()
+        program = runtime.compile(lambda tensors: [tensors[0] * 3], inputs)
+        compiled = Counts.now()
+        (result,) = program(inputs)
+        assert (compiled["compiles"] - start["compiles"], compiled["executions"] - start["executions"]) == (1, 0)
+        assert result.cpu().tolist() == [3] * 53 and Counts.now()["compiles"] == compiled["compiles"]
+
+    def test_views_follow_a_fill_and_are_free_until_read(self, runtime):
+        flat, new = runtime.upload([torch.zeros(5), torch.arange(5.0)])
+        views = runtime.views(flat, [torch.Size([1]), torch.Size([2, 2])])
+        before = Counts.now()["executions"]
+        runtime.fill(flat, new)
+        runtime.cut()
+        assert Counts.now()["executions"] == before
+        row = views[1][1]
+        runtime.cut()
+        assert (views[0].tolist(), row.tolist()) == ([0], [3, 4])
+
+    def test_any_operation_makes_the_runtime_unclean(self, runtime):
+        (tensor,) = runtime.upload([torch.ones(3)])
+        for operation in (lambda: tensor + 1, lambda: tensor.add_(1), tensor.zero_, tensor.normal_):
+            runtime.cut()
+            assert runtime.is_clean()
+            operation()
+            assert not runtime.is_clean()
+
+    def test_a_rehearsal_sees_mutation_and_host_reads(self, runtime):
+        from sparkgap.engines.base import HostRoundTrip
+
+        inputs = runtime.upload([torch.ones(2), torch.ones(2)])
+        assert runtime.rehearse(lambda tensors: [tensors[1].add_(1), None], inputs) == ([True, False], [1])
+        with pytest.raises(HostRoundTrip):
+            runtime.rehearse(lambda tensors: [tensors[0] * tensors[1].sum().item()], inputs)
+        assert inputs[1].tolist() == [1, 1]
+
+
+@pytest.mark.xla
+def test_a_fingerprint_depends_on_the_wiring_and_on_nothing_else():
+    from sparkgap.backends.xla import XLABackend
+    from sparkgap.engines.torch_xla import private
+
+    def key(chosen):
+        pair = runtime.upload([torch.randn(3), torch.randn(3)])
+        return private.graphs.compile_graph([private.graphs.fingerprint([pair[0] + pair[1], pair[chosen].sin()])], [])
+
+    runtime = XLABackend().start(0)
+    assert key(0) == key(0) != key(1)

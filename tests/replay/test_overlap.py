@@ -1,0 +1,108 @@
+"""The host goes on to the next batch while the device works, and nobody sees older values for it."""
+
+import pytest
+import torch
+from harness import Counts, Evaluated, Net, assert_same, fit, loader, matches_cpu
+
+pytestmark = pytest.mark.xla
+
+
+class Appending(Net):
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        self.log("loss", loss, on_epoch=True)
+        self.seen.append(loss.detach())
+        self.log_dict({"twice": 2 * loss})
+        self.seen.extend([batch[1].sum()])
+        return loss
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        assert len(self.seen) == 2 * (self.trainer.global_step)
+
+
+@pytest.mark.parametrize("module", [Net, Appending])
+@pytest.mark.parametrize(
+    ("is_host", "order"),
+    [(True, ["upload", "download", "run_cached"]), (False, ["upload", "run_cached", "download"])],
+    ids=["cpu backend", "chip"],
+)
+def test_a_step_is_read_where_that_does_not_wait_for_the_next_one(monkeypatch, module, is_host, order):
+    from sparkgap.engines.torch_xla import private
+
+    calls = []
+
+    def spy(name):
+        owner = private.spmd if name == "download" else private.graphs
+        function = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args: calls[-1].append(name) or function(*args))
+
+    class Watched(module):
+        def on_train_start(self):
+            self.trainer.strategy._session.runtime._is_host = is_host
+            for name in order:
+                spy(name)
+
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            calls.append([])
+            return batch
+
+    fit(Watched, log_every_n_steps=50, enable_progress_bar=True)
+    assert calls[2:-1] == [order] * 9
+
+
+def test_lists_grow_at_once_though_logging_waits():
+    assert matches_cpu(Appending, log_every_n_steps=5, max_epochs=2).steps == (24, 0)
+
+
+def test_a_step_that_is_logged_late_keeps_the_weight_of_its_own_batch():
+    class Uneven(Net):
+        def training_step(self, batch, batch_idx):
+            loss = self.loss(batch)
+            self.log("loss", loss, on_epoch=True)
+            return loss
+
+        def train_dataloader(self):
+            batches = [[0, 1], list(range(2, 20)), [20, 21], list(range(22, 40))] * 2
+            return torch.utils.data.DataLoader(loader().dataset, batch_sampler=batches)
+
+    assert matches_cpu(Uneven, log_every_n_steps=100, max_epochs=2).steps == (16, 0)
+
+
+def test_the_next_batch_is_fetched_before_the_step_is_waited_for():
+    downloads = []
+
+    class Watched(Net):
+        def on_train_batch_start(self, *_):
+            self.before = Counts.now()["downloads"]
+
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            downloads.append(Counts.now()["downloads"] - getattr(self, "before", 0))
+            return batch
+
+    run = fit(Watched, enable_progress_bar=True, log_every_n_steps=5)
+    # A step's values come with the next step. Those of the first step, and those for the logger, come at once.
+    assert downloads[1:] == [1, 0, 1, 1, 1, 0, 1, 1, 1, 1, 0]
+    expected = fit(Watched, "cpu", enable_progress_bar=True, log_every_n_steps=5)
+    assert_same(run.observed(), expected.observed(), 2e-5)
+    assert_same(run.trainer.progress_bar_metrics, expected.trainer.progress_bar_metrics, 2e-5)
+
+
+def test_hooks_see_the_values_of_the_step_that_just_ran():
+    class Reading(Evaluated):
+        def training_step(self, batch, batch_idx):
+            loss = self.loss(batch)
+            self.log("loss", loss, on_epoch=True)
+            return loss
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.log("own", float(batch_idx), on_epoch=True)
+            if batch_idx % 3 == 2:
+                self.seen.append(dict(self.trainer.callback_metrics))
+
+        def on_validation_start(self):
+            self.seen.append(dict(self.trainer.callback_metrics))
+
+        def train_dataloader(self):
+            return loader(extra_rows=3)
+
+    matches_cpu(Reading, log_every_n_steps=50, val_check_interval=5, max_epochs=2, max_steps=21)

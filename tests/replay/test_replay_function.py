@@ -1,0 +1,171 @@
+"""`sparkgap.fabric.replay`, with Fabric and with plain PyTorch."""
+
+import re
+
+import lightning as L
+import pytest
+import torch
+from harness import Counts, assert_same, loader, marked_line
+from models import CNN
+from plugins.test_fabric import on_xla  # noqa: F401
+from torch.nn import functional as F
+
+from sparkgap.fabric import replay
+from sparkgap.plugins.fabric.steps import FabricSteps
+
+pytestmark = pytest.mark.xla
+
+
+class Loop:
+    """The parts of a training loop, and as methods, ways to write its step."""
+
+    def __init__(self, fabric, optimizer_class=torch.optim.AdamW):
+        L.seed_everything(0, verbose=False)
+        model = CNN().net
+        optimizer = optimizer_class(model.parameters(), lr=0.003, eps=1e-3)
+        self.schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
+        self.fabric, self.seen = fabric, []
+        self.model, self.optimizer = fabric.setup(model, optimizer)
+
+    def run(self, name, batches):
+        step = replay(getattr(self, name))
+        data = self.fabric.setup_dataloaders(loader(batches))
+        outputs = [step(batch, index=index) for index, batch in enumerate(data)]
+        self.report = step.report()
+        return outputs, self.seen, self.model.state_dict(), self.optimizer.state_dict()
+
+    def loss(self, batch):
+        return F.cross_entropy(self.model(batch[0]), batch[1])
+
+    def zero_first(self, batch, index):
+        self.optimizer.zero_grad()
+        loss = self.loss(batch)
+        self.fabric.backward(loss)
+        self.optimizer.step()
+        self.schedule.step()
+        return loss.detach()
+
+    def zero_last(self, batch, index):
+        loss = self.loss(batch)
+        loss.backward()
+        self.optimizer.step()
+        self.model.zero_grad()
+        self.seen.append(loss.detach() * 2)
+
+    def accumulating_and_clipping(self, batch, index):
+        loss = self.loss(batch)
+        self.fabric.backward(loss / 3)
+        if index % 3 == 2:
+            norm = self.fabric.clip_gradients(self.model, self.optimizer, max_norm=0.5, error_if_nonfinite=False)
+            self.optimizer.step()
+            self.optimizer.zero_grad(set_to_none=False)
+            return {"norm": norm, "loss": loss}
+
+    def never_zeroing(self, batch, index):
+        (self.loss(batch) / 20).backward()
+        self.optimizer.step()
+
+    def evaluating(self, batch, index):
+        with torch.no_grad():
+            return self.model(batch[0]).softmax(1)
+
+    def reads_after_update(self, batch, index):
+        self.zero_first(batch, index)
+        return self.model.module[1].weight.sum()  # here
+
+    def reads_gradient(self, batch, index):
+        self.zero_first(batch, index)
+        return self.model.module[1].weight.grad.norm()  # here
+
+    def sets_rate(self, batch, index):
+        self.zero_first(batch, index)
+        self.optimizer.param_groups[0]["lr"] = 0.001 * index  # here
+
+    def drops_gradient(self, batch, index):  # here
+        self.loss(batch).backward()
+        self.model.module[1].weight.grad = None
+        self.optimizer.step()
+
+    def two_passes(self, batch, index):  # here
+        self.optimizer.zero_grad()
+        self.loss(batch).backward()
+        self.loss(batch).square().backward()
+        self.optimizer.step()
+
+
+@pytest.mark.parametrize(
+    "name", ["zero_first", "zero_last", "accumulating_and_clipping", "never_zeroing", "evaluating"]
+)
+def test_replayed_with_the_cpus_result(on_xla, name):  # noqa: F811
+    expected = Loop(L.Fabric(accelerator="cpu")).run(name, 30)
+    loop = Loop(on_xla())
+    assert_same(loop.run(name, 30), expected, 1e-4)
+    assert (loop.report.replayed_steps + loop.report.replayed_evaluation_steps, loop.report.fallbacks) == (30, [])
+    assert loop.fabric.strategy.report().replayed_steps == loop.report.replayed_steps
+
+
+@pytest.mark.parametrize("name", ["reads_after_update", "reads_gradient", "sets_rate", "drops_gradient", "two_passes"])
+def test_traced_with_the_cpus_result(on_xla, name):  # noqa: F811
+    expected = Loop(L.Fabric(accelerator="cpu")).run(name, 4)
+    loop = Loop(on_xla())
+    with pytest.warns(UserWarning, match=f"{re.escape(marked_line(getattr(Loop, name)))}.*so {name} is traced"):
+        assert_same(loop.run(name, 4), expected, 1e-4)
+    assert (loop.report.replayed_steps, loop.report.traced_steps) == (0, 4)
+
+
+@pytest.mark.parametrize(
+    ("precision", "optimizer_class"),
+    [("bf16-mixed", torch.optim.AdamW), ("bf16-true", torch.optim.AdamW), ("32-true", torch.optim.Adagrad)],
+)
+def test_precisions_and_other_optimizers(on_xla, precision, optimizer_class):  # noqa: F811
+    expected = Loop(L.Fabric(accelerator="cpu", precision=precision), optimizer_class).run("zero_first", 3)
+    loop = Loop(on_xla(precision=precision), optimizer_class)
+    assert_same(loop.run("zero_first", 3), expected, 1e-4 if precision == "32-true" else 2e-2)
+    assert (loop.report.replayed_steps, loop.report.fallbacks) == (3, [])
+
+
+@pytest.mark.parametrize("name", ["zero_first", "zero_last"])
+def test_a_step_is_one_program(on_xla, name):  # noqa: F811
+    loop = Loop(on_xla())
+    step, batch = replay(getattr(loop, name)), loop.fabric.to_device(next(iter(loader())))
+    step(batch, 0)
+    before = Counts.now()
+    for _ in range(5):
+        step(batch, 0)
+    after = Counts.now()
+    assert [after[name] - before[name] for name in ("compiles", "executions", "downloads")] == [0, 5, 0]
+
+
+def test_plain_pytorch():
+    def journey(device):
+        torch.manual_seed(0)
+        model = CNN().net.to(device)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.5)
+
+        @replay
+        def step(x, y):
+            optimizer.zero_grad()
+            loss = F.cross_entropy(model(x), y)
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            return loss
+
+        return step, ([step(x.to(device), y.to(device)).item() for x, y in loader(120)], model.state_dict())
+
+    import torch_xla
+
+    expected = journey("cpu")[1]
+    step, actual = journey(torch_xla.device())
+    try:
+        assert_same(actual, expected, 1e-4)
+        assert step.report().fallbacks == []
+        assert (step.report().replayed_steps, step.__name__) == (120, "step")
+    finally:
+        step._own_strategy.teardown()
+    assert FabricSteps.latest(None) is None
+
+
+def test_only_a_function_can_be_replayed():
+    with pytest.raises(TypeError, match=r"got 3.*not replay\(step\(\)\)"):
+        replay(3)

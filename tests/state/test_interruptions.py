@@ -1,0 +1,139 @@
+"""SIGTERM, Ctrl-C and exceptions."""
+
+import re
+import signal
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+from harness import Net, assert_same, fit, loader, trainer
+from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.plugins import AsyncCheckpointIO
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+from state.test_checkpoints import Noisy, final_state
+
+from sparkgap.state.interrupts import HeldInterrupt
+
+xla = pytest.mark.xla
+both = pytest.mark.parametrize("replay", [True, False])
+
+
+@pytest.fixture(autouse=True)
+def _ctrl_c_works():
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+def sigterm_in_batch(number):
+    def send(trainer, *_):
+        if trainer.fit_loop.total_batch_idx == number:
+            signal.raise_signal(signal.SIGTERM)
+
+    return lambda: [LambdaCallback(on_train_batch_start=send)]
+
+
+def assert_cpus_weights_after(steps, module):
+    assert all(tensor.is_cpu for tensor in module.state_dict().values())
+    assert_same(module.state_dict(), fit(type(module), "cpu", max_steps=steps).module.state_dict(), 2e-5)
+    module.loss(next(iter(loader()))).backward()
+
+
+@xla
+@both
+@pytest.mark.parametrize(("flags", "step"), [({}, 5), ({"accumulate_grad_batches": 3}, 2)])
+def test_sigterm_finishes_the_step_and_says_how_to_resume(capsys, flags, step, replay):
+    with pytest.raises(SIGTERMException):
+        fit(Net, replay, sigterm_in_batch(4), enable_checkpointing=True, plugins=[AsyncCheckpointIO()], **flags)
+    path = re.search(rf"at step {step}\. To resume: trainer\.fit\(model, ckpt_path='(.+)'\)", capsys.readouterr().err)[
+        1
+    ]
+    assert_same(torch.load(path)["state_dict"], fit(Net, "cpu", max_steps=step, **flags).module.state_dict(), 2e-5)
+    resumed = fit(Net, replay, ckpt_path="last", enable_checkpointing=True, **flags)
+    assert sum(resumed.steps) == 12 - step * flags.get("accumulate_grad_batches", 1)
+
+
+@xla
+def test_sigterm_in_an_epochs_last_batch_resumes_exactly():
+    with pytest.raises(SIGTERMException):
+        fit(Noisy, callbacks=sigterm_in_batch(3), enable_checkpointing=True, logger=False, max_epochs=3)
+    resumed = fit(Noisy, ckpt_path="checkpoints/last-sigterm.ckpt", max_epochs=3)
+    assert_same(final_state(resumed), final_state(fit(Noisy, max_epochs=3)))
+
+
+@xla
+def test_sigterm_writes_nothing_if_checkpointing_is_off(capsys):
+    with pytest.raises(SIGTERMException):
+        fit(Net, callbacks=sigterm_in_batch(1))
+    assert "nothing was saved" in capsys.readouterr().err and not list(Path().iterdir())
+
+
+@xla
+@both
+@pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])
+@pytest.mark.parametrize("hook", ["on_train_batch_start", "on_before_optimizer_step"])
+def test_after_an_exception_the_model_has_the_last_finished_step(hook, error, replay):
+    def fail(trainer, *_):
+        if trainer.global_step == 4:
+            raise error
+
+    L.seed_everything(0)
+    module = Net()
+    with pytest.raises((error, SystemExit)):
+        trainer(replay, callbacks=[LambdaCallback(**{hook: fail})]).fit(module)
+    assert_cpus_weights_after(4, module)
+
+
+@xla
+@both
+def test_ctrl_c_halfway_through_an_update_waits_for_its_end(monkeypatch, replay):
+    from sparkgap.engines.torch_xla.engine import XLARuntime
+    from sparkgap.replay.update import rules
+
+    owner, name = (XLARuntime, "fill") if replay else (rules, "_store")
+    original, fitter, sent = getattr(owner, name), trainer(replay), []
+
+    def interrupted(*args):
+        if fitter.global_step == 4 and not sent:
+            sent.append(True)
+            signal.raise_signal(signal.SIGINT)
+        return original(*args)
+
+    monkeypatch.setattr(owner, name, staticmethod(interrupted) if replay else interrupted)
+    L.seed_everything(0)
+    module = Net()
+    with pytest.raises(SystemExit):
+        fitter.fit(module)
+    assert fitter.global_step == 5 and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert_cpus_weights_after(5, module)
+
+
+@xla
+def test_a_failed_compile_leaves_what_the_step_stored_readable(monkeypatch):
+    class Storing(Net):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("mean", torch.zeros(16))
+
+        def training_step(self, batch, batch_idx):
+            self.mean = batch[0].mean(0)
+            return self.loss(batch)
+
+    def fail(*_):
+        raise MemoryError
+
+    monkeypatch.setattr("sparkgap.engines.torch_xla.private.graphs.compile_graph", fail)
+    module = Storing()
+    with pytest.raises(MemoryError):
+        trainer().fit(module)
+    assert_same(module.mean, next(iter(loader()))[0].mean(0), 1e-6)
+
+
+def test_a_second_ctrl_c_does_not_wait():
+    held = HeldInterrupt()
+    held.hold()
+    signal.raise_signal(signal.SIGINT)
+    with pytest.raises(KeyboardInterrupt):
+        signal.raise_signal(signal.SIGINT)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
