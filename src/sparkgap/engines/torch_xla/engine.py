@@ -2,6 +2,7 @@
 
 import functools
 import os
+import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import compress
@@ -17,7 +18,7 @@ from torch_xla.core.xla_builder import create_placeholder_tensor
 from sparkgap.core import torch_private
 from sparkgap.core.environment import shared, trim_heap
 from sparkgap.engines.base import HostRoundTrip, Rehearsal, TensorFunction
-from sparkgap.engines.torch_xla import analysis, cache, private, program, reads, seeds
+from sparkgap.engines.torch_xla import analysis, cache, copies, private, program, reads, seeds
 from sparkgap.engines.torch_xla.kernels import install as kernels
 
 _T = TypeVar("_T")
@@ -28,7 +29,19 @@ _ASYNC_CLIENT = "PJRT_CPU_ASYNC_CLIENT"
 # By default a TPU multiplies float32 matrices in bfloat16. torch's own setting decides instead.
 _MATMUL_PRECISION = {"highest": "highest", "high": "high", "medium": "default"}
 
-_corrected_kernels = functools.cache(lambda *target: shared(lambda: kernels.corrected_kernels(*target)))
+
+@contextmanager
+def _kernels(on_host: bool, on_mesh: bool) -> Iterator[None]:
+    """The engine's own kernels come last, so they wrap the corrected ones."""
+    with kernels.corrected_kernels(on_host, on_mesh), torch_private.scoped_kernels() as library:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
+            copies.separate_copies(library)
+            reads.intercept_scalar_reads(library)
+        yield
+
+
+_corrected_kernels = functools.cache(lambda *target: shared(lambda: _kernels(*target)))
 _offering_device_module = shared(seeds.offering_device_module)
 _following_manual_seed = shared(lambda: torch_private.on_manual_seed(seeds.restart_all))
 
@@ -130,9 +143,9 @@ class XLARuntime:
         return self.without_recording(private.graphs.run_cached, key, arguments)
 
     def fence(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        copies = [tensor.detach().clone() for tensor in tensors]
-        xm.optimization_barrier_(copies)
-        return copies
+        clones = [tensor.detach().clone() for tensor in tensors]
+        xm.optimization_barrier_(clones)
+        return clones
 
     def new_compiles(self) -> list[float]:
         counter = private.graphs.compile_count()

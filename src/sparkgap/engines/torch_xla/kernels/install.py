@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from sparkgap.core import torch_private
-from sparkgap.engines.torch_xla import private, reads
 from sparkgap.engines.torch_xla.kernels import convolutions, lowerings, repairs, resizing
 
 
@@ -20,10 +19,8 @@ def corrected_kernels(on_host: bool, on_mesh: bool) -> Iterator[None]:
             warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
             library.impl("batch_norm", _batch_norm, "AutogradXLA")
             _fill_masks_in_place(library)
-            _separate_copies(library)
             repairs.repair_operators(library)
             resizing.resizing_as_on_cpu(library)
-            reads.intercept_scalar_reads(library)
             lowerings.plain_attention(library)
             if on_mesh:
                 lowerings.layer_norm_by_rows(library)
@@ -82,40 +79,3 @@ def _fill_masks_in_place(library: torch.library.Library) -> None:
         return target.copy_(torch.where(mask, value.to(target.device, target.dtype), target))
 
     library.impl("index_put_", index_put_, "AutogradXLA", with_keyset=True)
-
-
-def _separate_copies(library: torch.library.Library) -> None:
-    """Give every copy a buffer of its own.
-
-    torch_xla lets `a.copy_(b)` and `b.to(copy=True)` share b's buffer. The next in-place update of either tensor
-    donates that buffer, which deletes the other. Passing the source through a reshape makes the copy a computation.
-    """
-    stock_copy = torch.library.get_kernel("aten::copy", "XLA")
-    stock_to_copy = torch.library.get_kernel("aten::_to_copy", "XLA")
-
-    def copy(keys: Any, target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
-        reads.expect()  # This is the one operation that changes a tensor and keeps its id.
-        if source.device.type == target.device.type == "xla":
-            source = torch.view_copy(source, source.shape)
-            if (
-                private.runtime.is_spmd()
-            ):  # torch_xla's would mix up the two layouts. This way the target keeps its own.
-                return torch.expand_copy(source.to(target.dtype), target.shape)
-        elif private.runtime.is_spmd() and target.device.type == "xla":
-            target = target.clone()  # The copy leaves work behind, which the runtime notices only by a new tensor.
-        return stock_copy.call_boxed(keys, target, source, non_blocking)
-
-    def to_copy(keys: Any, source: Tensor, **options: Any) -> Any:
-        stays = source.device.type == (options.get("device") or source.device).type == "xla"
-        if stays and options.get("dtype") in (None, source.dtype):
-            source = torch.view_copy(source, source.shape)
-        elif source.device.type == "xla" and not stays:
-            reads.announce()
-            if reads.substitute:
-                return reads.substitute(source).to(options["device"], options.get("dtype"))
-            if private.runtime.is_spmd() and private.spmd.has_local_shards(source):
-                return private.spmd.download([source])[0].to(options["device"], options.get("dtype"))
-        return stock_to_copy.call_boxed(keys, source, **options)
-
-    library.impl("copy", copy, "XLA", with_keyset=True)
-    library.impl("_to_copy", to_copy, "XLA", with_keyset=True)
