@@ -11,10 +11,10 @@ from importlib import util
 from typing import Any
 
 from sparkgap.cli import CommandError
+from sparkgap.dry_run.call import subject
 from sparkgap.dry_run.result import Preflight, table
 from sparkgap.dry_run.session import Question, Session
 from sparkgap.plugins.precision import supported
-from sparkgap.plugins.preflighting import subject
 
 
 def main(arguments: argparse.Namespace) -> int:

@@ -11,6 +11,8 @@ from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import Any
 
+from sparkgap.engines.exported import Refusal
+
 _DROPPED = ("TPU_", "PJRT_", "XLA_USE_SPMD", "XLA_PERSISTENT_", "CPU_NUM_DEVICES", "JAX_", "SLURM_", "MEGASCALE_")
 _ISOLATING = {
     # Without these two, torch_xla and libtpu ask the cloud's metadata host.
@@ -94,13 +96,8 @@ class Worker:
             self._log.close()
 
 
-class Refusal(Exception):
-    """Raised in the child, it reaches the caller as a ValueError, without the child's traceback."""
-
-
 def _serve(module_name: str, connection: Connection) -> None:
     module = import_module(module_name)
-    refusal = import_module("sparkgap.dry_run.worker").Refusal  # This copy of the module is `__main__`.
     while True:
         try:
             function, args = connection.recv()
@@ -108,7 +105,7 @@ def _serve(module_name: str, connection: Connection) -> None:
             return
         try:
             connection.send(("result", getattr(module, function)(*args)))
-        except refusal as error:
+        except Refusal as error:
             connection.send(("refusal", str(error)))
         except Exception as error:
             frames = "".join(traceback.format_tb(error.__traceback__)[-4:])

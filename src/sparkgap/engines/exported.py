@@ -8,6 +8,10 @@ PIN = "sparkgap_layout"
 """A custom call that asks for the layout in its configuration. Outside SPMD mode, torch_xla cannot write XLA's own."""
 
 
+class Refusal(Exception):
+    """Raised in the child, it reaches the caller as a ValueError, without the child's traceback."""
+
+
 class Settings(NamedTuple):
     precision: str
     sharding: str

@@ -1,11 +1,11 @@
 """The public names for Fabric."""
 
+from sparkgap.dry_run.call import preflight
 from sparkgap.padding import PadToBuckets
 from sparkgap.registration import register
 
 from ..accelerator import HPUAccelerator, TorchTPUAccelerator, TPUAccelerator, XLAAccelerator
 from ..checkpoint_io import XLACheckpointIO
-from ..preflighting import preflight
 from .choices import auto_strategy
 from .eager import HPUDDPStrategy, SingleHPUStrategy, SingleTorchTPUStrategy, TorchTPUDDPStrategy
 from .precision import XLAPrecision

@@ -11,9 +11,8 @@ from typing_extensions import override
 
 from sparkgap.cluster import batching
 from sparkgap.cluster.sharding import Sharding
-from sparkgap.dry_run.worker import Refusal
 from sparkgap.engines.base import Runtime, Spec
-from sparkgap.engines.exported import Settings, Step
+from sparkgap.engines.exported import Refusal, Settings, Step
 from sparkgap.engines.torch_xla.dry import DryRuntime, Held, bytes_per_chip
 from sparkgap.state import placement
 

@@ -10,8 +10,6 @@ from sparkgap.cluster.sharding import Rules
 from sparkgap.dry_run.result import Preflight
 from sparkgap.dry_run.session import DEFAULT_TIMEOUT, Question, Session
 
-from .precision import supported
-
 
 def preflight(
     module: torch.nn.Module,
@@ -34,6 +32,8 @@ def preflight(
         precision: As for the Trainer. `sharding`, `mesh`, `rules` and `split_batches` are as for `XLAStrategy`.
         timeout: The seconds that tracing, and each compile, may take.
     """
+    from sparkgap.plugins.precision import supported  # It loads Lightning, which takes seconds.
+
     question = Question(tpu, supported(precision, "xla"), sharding, mesh, rules, split_batches)
     with Session(timeout) as session:
         session.load(*subject(module, batch))
