@@ -17,10 +17,12 @@ def pytest_addoption(parser):
     parser.addoption("--device", default="xla", choices=names, help="the accelerator for tests/conformance")
     parser.addoption("--hardware", choices=names, help="the same, but on the real device")
     parser.addoption("--mesh", action="store_true", help="run tests/mesh, which puts the process in SPMD mode for good")
+    parser.addoption("--tpu-compiler", action="store_true", help="run tests/dry_run with libtpu, not its stand-in")
 
 
 def pytest_ignore_collect(collection_path, config):
-    return True if collection_path.name == "mesh" and not config.getoption("mesh") else None
+    option = {"mesh": "mesh", "test_tpu_compiler.py": "tpu_compiler"}.get(collection_path.name)
+    return True if option and not config.getoption(option) else None
 
 
 def pytest_configure(config):

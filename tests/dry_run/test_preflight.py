@@ -1,3 +1,5 @@
+"""These run on a stand-in for libtpu, and on libtpu itself under `--tpu-compiler`."""
+
 import copy
 import json
 import os
@@ -15,31 +17,11 @@ from torch.nn import functional as F
 import sparkgap
 from sparkgap.cli import main
 from sparkgap.dry_run import chips, worker
-from sparkgap.dry_run.session import Question, Session
+from sparkgap.dry_run.session import Question
 
 pytestmark = [pytest.mark.xla, pytest.mark.xdist_group("preflight")]
 BATCH = next(iter(loader()))
 GIB = 2**30
-
-
-@pytest.fixture(autouse=True)
-def _compiler_at_its_defaults(monkeypatch):
-    monkeypatch.setattr(worker, "_DROPPED", (*worker._DROPPED, "XLA_FLAGS"))
-
-
-@pytest.fixture(scope="module")
-def session():
-    with Session() as shared:
-        yield shared
-
-
-@pytest.fixture
-def judge(session):
-    def judge(module, *question, batch=BATCH, **options):
-        session.load(module, batch)
-        return session.judge(Question(*question, **options))
-
-    return judge
 
 
 class Wide(Net):
@@ -58,11 +40,10 @@ def on_meta(*args):
 
 
 @pytest.mark.parametrize("model", [models.MLP, models.CNN, models.Transformer])
-@pytest.mark.parametrize("chip", ["v5e", "v6e"])
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 @pytest.mark.parametrize(("count", "sharding"), [(1, "data"), (8, "fsdp")])
-def test_the_parity_suites_models_compile(judge, model, chip, precision, count, sharding):
-    result = judge(model(), f"{chip}-{count}", precision, sharding)
+def test_the_parity_suites_models_are_traced_and_laid_out(judge, model, precision, count, sharding):
+    result = judge(model(), f"v5e-{count}", precision, sharding)
     assert (result.fits, result.fallbacks, result.notes, result.cpu_operators) == (True, [], [], [])
     assert result.flops > 0 and result.global_batch_size == 8 * count
 
@@ -149,6 +130,33 @@ def test_the_search_ends_between_a_size_that_fits_and_one_that_does_not(session)
     assert (result.max_batch_size, result.batch_size, tried[15], tried[16]) == (15, 15, True, False)
 
 
+@pytest.mark.parametrize(
+    ("message", "used", "temporaries"),
+    [
+        ("Ran out of memory in memory space hbm. Used 19.50G of 15.75G hbm.\n  program   768.00M", 19.5, 0.75),
+        ("Ran out of memory in memory space hbm. Used 1.25T of 15.75G hbm.", 1280, 0),
+        (f"Allocation (size={64 * GIB}) would exceed memory (size={16 * GIB}) :: [space=hbm, size=0x1]", 64, 64),
+    ],
+)
+def test_the_compilers_refusal_gives_the_figures(judge, stand_in, message, used, temporaries):
+    stand_in(STAND_IN_ERROR=f"RESOURCE_EXHAUSTED: {message}")
+    result = judge(Net())
+    assert (result.fits, result.flops, result.aliased_bytes, result.min_step_seconds) == (False, None, None, None)
+    assert (result.hbm_bytes / GIB, result.temporary_bytes / GIB) == pytest.approx((used, temporaries), abs=1e-3)
+
+
+def test_another_error_of_the_compiler_is_no_verdict(judge, stand_in):
+    stand_in(STAND_IN_ERROR="RESOURCE_EXHAUSTED: Ran out of memory in memory space vmem. Used 40.00M of 32.00M vmem.")
+    with pytest.raises(worker.WorkerError, match="memory space vmem"):
+        judge(Net())
+
+
+def test_devices_that_are_not_tpus_give_no_verdict(judge, stand_in):
+    stand_in(STAND_IN_PLATFORM="cpu")
+    with pytest.raises(RuntimeError, match="describes v5e-1 with 'cpu' devices, whose compiler cannot speak for a TPU"):
+        judge(Net())
+
+
 def test_the_call_changes_nothing_and_a_fit_may_follow():
     class Data(L.LightningDataModule):
         def train_dataloader(self):
@@ -216,10 +224,12 @@ def test_an_error_exits_with_2(capsys, monkeypatch, arguments, message):
     assert message in capsys.readouterr().err
 
 
-def test_without_the_extra_the_error_says_what_to_install(monkeypatch):
+def test_without_the_extra_the_error_says_what_to_install(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "libtpu", None)
     with pytest.raises(ModuleNotFoundError, match=r"needs libtpu.*sparkgap\[preflight\]"):
         sparkgap.preflight(Net(), BATCH)
+    assert main(["preflight", "train.py:build"]) == 2
+    assert "needs libtpu" in capsys.readouterr().err
 
 
 def test_the_children_are_kept_from_chips_and_the_metadata_host(monkeypatch):

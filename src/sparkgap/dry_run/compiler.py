@@ -61,7 +61,13 @@ def _devices(target: Slice) -> list[Any]:
     options: dict[str, Any] = {"chips_per_host_bounds": (1, 1, 1)} if target.chips == 1 else {}
     if target.chip.cores == 2:
         options["chip_config_name"] = "megacore"  # Both cores as one device, as in training.
-    return topologies.get_topology_desc(f"{target.chip.name}:{target.shape}", "tpu", **options).devices
+    devices = topologies.get_topology_desc(f"{target.chip.name}:{target.shape}", "tpu", **options).devices
+    if others := {device.platform for device in devices} - {"tpu"}:
+        raise RuntimeError(
+            f"JAX describes {target.name} with {min(others)!r} devices, whose compiler cannot speak for a TPU. "
+            "Reinstall the TPU compiler: pip install --force-reinstall 'sparkgap[preflight]'"
+        )
+    return devices
 
 
 def _compile(text: str, target: Slice, chips: int, is_free: Sequence[bool] = (True,)) -> Any:
