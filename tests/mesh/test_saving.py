@@ -98,7 +98,7 @@ def test_a_damaged_directory_is_named_and_a_half_moved_one_is_found():
     run, io = saving(Net, SHARDED), sparkgap.XLACheckpointIO()
     shutil.copytree("first.ckpt", ".moved.ckpt.replaced")
     assert_same(io.load_checkpoint("moved.ckpt")["state_dict"], run.module.state_dict())
-    for name in sorted(os.listdir("first.ckpt")):
+    for name in sorted({*os.listdir("first.ckpt")} - {"HOW-TO-LOAD.txt"}):
         shutil.copytree("first.ckpt", "cut.ckpt", dirs_exist_ok=True)
         os.truncate(f"cut.ckpt/{name}", 100)
         with pytest.raises(RuntimeError, match=r"'cut\.ckpt' is not a whole sharded checkpoint"):

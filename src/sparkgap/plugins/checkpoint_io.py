@@ -9,8 +9,7 @@ import fsspec
 import torch
 from typing_extensions import override
 
-from sparkgap.state import placement, sharded_checkpoint
-from sparkgap.state.storage import write_atomically
+from sparkgap.state import placement, sharded_checkpoint, storage
 
 from .mixing import NamesItsImport
 from .namespace import FOR_FABRIC, FOR_TRAINER, TorchCheckpointIO
@@ -29,18 +28,16 @@ class XLACheckpointIO(NamesItsImport, TorchCheckpointIO):
                 "Configure the file system through fsspec, or override save_checkpoint."
             )
         on_host = placement.host_copy(checkpoint, lambda tensors: [tensor.cpu() for tensor in tensors])
-        try:
-            write_atomically(str(path), partial(torch.save, on_host))
-        except (OSError, RuntimeError) as error:
-            # When a write fails, torch raises an error of its own while it closes the archive.
-            cause = error if isinstance(error, OSError) else error.__context__
-            if not isinstance(cause, OSError) or cause.errno is None:
-                raise
-            raise OSError(
-                cause.errno,
-                f"The checkpoint {str(path)!r} could not be written: {cause.strerror}. An earlier file of that name is "
-                "unchanged. Free some space, or save to another place",
-            ) from error
+        with storage.explaining(str(path)):
+            # In lazy mode, Gaudi's library replaces `torch.save` with one that unties weights and needs its own loader.
+            storage.write_atomically(str(path), partial(torch.serialization.save, on_host))
+
+    @override
+    def remove_checkpoint(self, path: str | Path) -> None:
+        has_own_format = type(self).save_checkpoint is not XLACheckpointIO.save_checkpoint
+        if has_own_format and not sharded_checkpoint.is_directory(str(path), must_be_whole=True):
+            return super().remove_checkpoint(path)
+        storage.remove(str(path))
 
     @override
     def load_checkpoint(
@@ -49,7 +46,7 @@ class XLACheckpointIO(NamesItsImport, TorchCheckpointIO):
         if sharded_checkpoint.is_directory(str(path)):
             return sharded_checkpoint.load(str(path), weights_only)
         try:
-            return super().load_checkpoint(path, map_location, weights_only)
+            return super().load_checkpoint(storage.readable(str(path)), map_location, weights_only)
         except Exception as error:
             size = _size_if_incomplete(str(path))
             if size is None:

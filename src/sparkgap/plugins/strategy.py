@@ -1,13 +1,14 @@
 """What all strategies have in common, on any device and for Trainer or Fabric."""
 
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 from torch.nn import Module
 
 from sparkgap.engines.base import Device
-from sparkgap.state import placement
+from sparkgap.state import agreement, placement
 
 from . import lightning_private
 from .accelerator import DeviceAccelerator
@@ -145,8 +146,8 @@ class DeviceStrategy(NamesItsImport):
 
     def _write(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any) -> None:
         checkpoint = self._on_host(checkpoint)
-        if self.is_global_zero:  # type: ignore[attr-defined]
-            self.checkpoint_io.save_checkpoint(checkpoint, path, storage_options=storage_options)
+        write = partial(self.checkpoint_io.save_checkpoint, checkpoint, path, storage_options=storage_options)
+        agreement.together(self._of_all_ranks, write if self.is_global_zero else lambda: None)  # type: ignore[attr-defined]
 
     def _on_host(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         """A wrapper may write from another thread, by when the device's tensors have changed."""

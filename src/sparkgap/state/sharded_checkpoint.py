@@ -2,6 +2,7 @@
 
 import copy
 import io
+import os
 import posixpath
 import warnings
 from collections.abc import Iterator
@@ -14,16 +15,29 @@ from torch import Tensor
 
 from sparkgap.cluster.hosts import Hosts
 from sparkgap.engines.base import MeshRuntime
-from sparkgap.state import placement, storage
+from sparkgap.state import contents, placement, storage
 
 VERSION = 1
-_OUTLINE = "meta.pt"
-"""The checkpoint with a meta tensor for each one that is stored in shards. It is written last."""
+_NOTE = """\
+This directory is one checkpoint, which sparkgap has written in shards. Keep no other files in it.
+
+LightningModule.load_from_checkpoint reads it after:
+
+    import sparkgap
+    sparkgap.register()
+
+A Trainer or Fabric resumes from it with a strategy of sparkgap's, or with plugins=[sparkgap.XLACheckpointIO()].
+
+To make one ordinary file of it, which loads without sparkgap:
+
+    io = sparkgap.XLACheckpointIO()
+    io.save_checkpoint(io.load_checkpoint("THIS DIRECTORY"), "whole.ckpt")
+"""
+"""For whoever meets Lightning's IsADirectoryError in a process without sparkgap, and looks inside."""
 
 
 def save(checkpoint: dict[str, Any], url: str, runtime: MeshRuntime | None, hosts: Hosts) -> None:
-    from torch.distributed import checkpoint as dcp
-
+    """The outline is the checkpoint with a meta tensor for each one that is stored in shards."""
     tensors: dict[str, Tensor] = {}
     if runtime:
         runtime.cut()
@@ -36,30 +50,38 @@ def save(checkpoint: dict[str, Any], url: str, runtime: MeshRuntime | None, host
     outline = _replace(checkpoint, set_aside)
     if runtime:
         outline = placement.host_copy(outline, runtime.download)
-    with storage.replacing_directory(url, is_writer=hosts.index == 0, wait=lambda: hosts.gather(None)) as partial:
+
+    def fill(folder: str) -> None:
         with hosts.as_default_group(), _quietly():
-            dcp.save(tensors, checkpoint_id=partial, planner=runtime.save_planner() if runtime else None)
+            _write_shards(tensors, folder, runtime.save_planner() if runtime else None)
         if hosts.index == 0:
+            fs, path = url_to_fs(folder)
+            fs.pipe_file(posixpath.join(path, contents.NOTE), _NOTE.encode())
             entry = {"version": VERSION, "checkpoint": outline}
-            storage.write_atomically(posixpath.join(partial, _OUTLINE), lambda file: torch.save(entry, file))
+            storage.write_atomically(
+                posixpath.join(folder, contents.OUTLINE), lambda file: torch.serialization.save(entry, file)
+            )
+
+    with storage.explaining(url):
+        storage.write_directory(url, fill, hosts.index == 0, hosts.gather)
 
 
-def is_directory(url: str) -> bool:
+def is_directory(url: str, must_be_whole: bool = False) -> bool:
     if url.startswith(("http://", "https://")):
         return False
-    fs, path = url_to_fs(storage.whole_directory(url, _OUTLINE))
-    return bool(fs.isdir(path))
+    fs, path = url_to_fs(storage.readable(url))
+    return bool(fs.isdir(path)) and (not must_be_whole or contents.is_whole(fs, path))
 
 
 def load(url: str, weights_only: bool | None) -> dict[str, Any]:
     """Read the whole checkpoint to the host, from where it goes to any mesh."""
     from torch.distributed import checkpoint as dcp
 
-    url = storage.whole_directory(url, _OUTLINE)
+    url = storage.readable(url)
     fs, path = url_to_fs(url)
     tensors: dict[str, Tensor] = {}
     try:
-        entry = torch.load(io.BytesIO(fs.cat_file(posixpath.join(path, _OUTLINE))), weights_only=weights_only)
+        entry = torch.load(io.BytesIO(fs.cat_file(posixpath.join(path, contents.OUTLINE))), weights_only=weights_only)
         if entry.get("version") != VERSION:
             raise ValueError(
                 f"{url!r} has the format version {entry.get('version')!r}, and this sparkgap reads version {VERSION}. "
@@ -76,6 +98,25 @@ def load(url: str, weights_only: bool | None) -> dict[str, Any]:
             "Copy it again, or resume from an earlier checkpoint."
         ) from error
     return checkpoint
+
+
+def _write_shards(tensors: dict[str, Tensor], url: str, planner: Any) -> None:
+    from torch.distributed import checkpoint as dcp
+
+    class Writer(dcp.FileSystemWriter):
+        def write_data(self, plan: Any, planner: Any) -> Any:
+            try:
+                return super().write_data(plan, planner)
+            except RuntimeError as error:  # On its way to the other hosts, an error loses its context.
+                raise storage.system_error(error) or error from None
+
+    try:
+        dcp.save(
+            tensors, checkpoint_id=url, storage_writer=Writer(url) if os.path.isdir(url) else None, planner=planner
+        )
+    except dcp.CheckpointException as error:  # It is no Exception, so the user's handlers would miss it.
+        cause, _ = error.failures[min(error.failures)]
+        raise cause from None
 
 
 def _replace(value: Any, function: Any, name: str = "") -> Any:
