@@ -1,17 +1,23 @@
 """Import torch_xla safely, and explain every known way in which that fails."""
 
+import functools
 import importlib
+import logging
 import os
 import sys
 import sysconfig
+import warnings
 from importlib import metadata
 
 import torch
 from packaging.version import Version
 
+from sparkgap.core import torch_settings
+
 SUPPORTED = (2, 9)
 _SERIES = "{}.{}".format(*SUPPORTED)
 _INSTALL = f"Install sparkgap's `xla` extra, or run: pip install 'torch=={_SERIES}.*' 'torch_xla=={_SERIES}.*'"
+_FAST_EXTREMA = "--xla_cpu_enable_fast_min_max"
 _XRT_VARIABLES = ("XRT_TPU_CONFIG", "XRT_DEVICE_MAP", "XRT_WORKERS")
 
 
@@ -22,11 +28,13 @@ def load() -> None:
         _check_versions()
         _check_not_xrt()
     try:
+        _import_without_side_effects()
         importlib.import_module("torch_xla")
     except ImportError as error:
         raise _explain(error) from error
     from sparkgap.engines.torch_xla import private
 
+    _keep_nan_in_extrema(private.chips.runtime_is_started() and private.runtime.device_type() == "CPU")
     if private.chips.tpu_chips() == 0:
         _forbid_metadata_queries()
     if not private.runtime.device_type():
@@ -34,6 +42,35 @@ def load() -> None:
         raise RuntimeError(
             "torch_xla has no PJRT device selected, and the old XRT runtime is not supported. "
             "Set PJRT_DEVICE=TPU, or PJRT_DEVICE=CPU to train without a chip."
+        )
+
+
+@functools.cache
+def _import_without_side_effects() -> None:
+    """Leave torch and logging as they were. If torch_xla was imported earlier, torch's defaults stand in for that."""
+    settings = torch_settings.defaults() if sys.modules.get("torch_xla") else torch_settings.current()
+    handlers = list(logging.root.handlers)
+    try:
+        importlib.import_module("torch_xla")
+    finally:
+        torch_settings.apply(settings)
+        logging.root.handlers[:] = handlers  # With torch_xla's handler there, the user's basicConfig does nothing.
+    from sparkgap.engines.torch_xla.private import patches
+
+    patches.undo()
+
+
+def _keep_nan_in_extrema(is_too_late: bool) -> None:
+    """By default XLA's CPU backend drops NaN in `max`, and so in `relu`, `clamp`, pooling and gradient clipping."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    if _FAST_EXTREMA in flags:
+        return
+    os.environ["XLA_FLAGS"] = f"{flags} {_FAST_EXTREMA}=false".strip()
+    if is_too_late:
+        warnings.warn(
+            "XLA's CPU backend was started before sparkgap was, so max, relu and clamp will turn NaN into numbers. "
+            f"Make the strategy before any XLA tensor, or set XLA_FLAGS={_FAST_EXTREMA}=false.",
+            stacklevel=2,
         )
 
 
