@@ -21,6 +21,7 @@ backend, scenario, devices = BACKENDS[sys.argv[1]], sys.argv[2], sys.argv[3]
 nodes = int(sys.argv[4]) if len(sys.argv) > 4 else 1
 world = nodes * len(getattr(sparkgap, backend.accelerator).get_parallel_devices(devices))
 torch.set_float32_matmul_precision("highest")
+events = getattr(sys.modules.get("stand_in"), "events", [])
 
 
 def ours(package=sparkgap):
@@ -61,6 +62,15 @@ def parity(**options):
     alone.fit(expected)
     assert_same(module.state_dict(), expected.state_dict(), 1e-4)
     assert_same(fitter.callback_metrics["val_loss"], alone.callback_metrics["val_loss"], 1e-4)
+
+
+def vote():
+    fitter = trainer(limit_train_batches=1, limit_val_batches=0, **ours())
+    fitter.fit(seeded(Shared))
+    before, decide = len(events), fitter.strategy.reduce_boolean_decision
+    is_first = fitter.global_rank == 0
+    assert [decide(is_first, all=False), decide(is_first), decide(True), decide(False, all=False)] == [1, 0, 1, 0]
+    assert events[before:] == []  # A reduction on the device would wait for all its work.
 
 
 def resume():
@@ -111,7 +121,7 @@ def after_seeding():
 
 
 SCENARIOS = {
-    "all": lambda: (parity(), resume(), with_fabric()),
+    "all": lambda: (parity(), vote(), resume(), with_fabric()),
     "parity": parity,
     "unchanged": lambda: parity(accelerator="auto", devices=devices),
     "seeded": after_seeding,
@@ -121,5 +131,4 @@ SCENARIOS = {
     "parent is killed": lambda: disturbed(0, lambda: os.kill(os.getpid(), signal.SIGKILL)),
 }
 SCENARIOS[scenario]()
-events = getattr(sys.modules.get("stand_in"), "events", [])
 Path(f"done-{distributed.get_rank()}").write_text(" ".join(event for event in events if event.startswith("claim")))

@@ -57,6 +57,7 @@ def test_two_nodes(backend):
             variables = {**slurm, "SLURM_PROCID": rank, "SLURM_NODEID": rank}
         else:
             variables = {**torchrun, "RANK": rank, "GROUP_RANK": rank, "TPU_WORKER_HOSTNAMES": "localhost,localhost"}
+            variables["TORCH_TPU_TOPOLOGY"] = "2,1,1"
         environment = child_environment(MASTER_PORT=port, **variables)
         nodes.append(subprocess.Popen([sys.executable, JOB, backend.name, "parity", "1", "2"], env=environment))
     try:

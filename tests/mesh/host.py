@@ -1,8 +1,4 @@
-"""One of two hosts: `host.py INDEX`.
-
-XLA's CPU backend forms no runtime of several processes. So torch_xla's answers about processes are faked, as is the
-step that joins the hosts' rows into one tensor, and each process then runs the whole global program.
-"""
+"""One of two hosts, of which the first has the second device: `host.py INDEX`."""
 
 import os
 import signal
@@ -10,27 +6,17 @@ import sys
 
 import lightning as L
 import models
+import pod
 import pytest
 import torch
 from harness import assert_same, loader, trainer
 from lightning.pytorch.callbacks import BasePredictionWriter, LambdaCallback, ModelCheckpoint
 from torch.utils.data import DataLoader, Dataset, IterableDataset
-from torch_xla import runtime
 
 import sparkgap
-from sparkgap.backends import xla as backend
-from sparkgap.engines.torch_xla import mesh
 
-INDEX, DATA, read, joined = int(sys.argv[1]), loader(0, 1, 35).dataset, [], []
-runtime.process_index, runtime.process_count = lambda: INDEX, lambda: 2
-
-
-def join_rows(self, tensors, axis):
-    joined.append(len(tensors[0]))
-    return self.spread([torch.cat(parts) for parts in zip(*backend._hosts().gather(tensors), strict=True)])
-
-
-mesh.XLAMeshRuntime.upload_parts = join_rows
+INDEX, DATA, read = int(sys.argv[1]), loader(0, 1, 35).dataset, []
+given = pod.pretend(INDEX, [[1], [0]])
 
 
 class Noting(Dataset):
@@ -68,7 +54,7 @@ assert (
     sorted(row for rows in fitter.strategy._hosts.gather(read) for row in rows) == list(range(35))
     and len(read) == 18 - INDEX
 )
-assert joined == [4] * 4
+assert [len(shard) for (shard,) in given if shard.dim() == 2] == [4] * 4
 assert_same(module.state_dict(), fit(DataLoader(DATA, 8, shuffle=True), accelerator="cpu")[0].state_dict(), 5e-5)
 
 

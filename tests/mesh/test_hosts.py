@@ -14,13 +14,14 @@ import sparkgap
 pytestmark = pytest.mark.xla
 
 
-def test_two_hosts():
+@pytest.mark.parametrize(("name", "devices"), [("host.py", "2"), ("interleaved_host.py", "8")])
+def test_two_hosts(name, devices):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
     environment = child_environment(
-        CPU_NUM_DEVICES="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=port, GLOO_SOCKET_IFNAME="lo"
+        CPU_NUM_DEVICES=devices, MASTER_ADDR="127.0.0.1", MASTER_PORT=port, GLOO_SOCKET_IFNAME="lo"
     )
-    script = Path(__file__).with_name("host.py")
+    script = Path(__file__).with_name(name)
     hosts = [subprocess.Popen([sys.executable, script, index], env=environment) for index in "01"]
     try:
         assert [host.wait(300) for host in hosts] == [0, 0]

@@ -55,6 +55,38 @@ def test_chips_are_counted_without_starting_the_runtime(attach_tpu, chips, kind,
     assert TPUAccelerator.get_parallel_devices(-1) == [torch.device("xla", index) for index in range(devices)]
 
 
+@pytest.mark.parametrize(
+    ("kind", "visible", "devices"), [("v4-8", "2", 1), ("v4-8", "0, 1", 2), ("v3-8", "3", 2), ("v4-8", "", 4)]
+)
+def test_only_visible_chips_count(attach_tpu, monkeypatch, kind, visible, devices):
+    attach_tpu(4, kind)
+    monkeypatch.setenv("TPU_VISIBLE_CHIPS", visible)
+    assert XLAAccelerator.auto_device_count() == TPUAccelerator.auto_device_count() == devices
+
+
+def test_a_broken_list_of_chips_is_named(attach_tpu, monkeypatch):
+    attach_tpu(4, "v4-8")
+    monkeypatch.setenv("TPU_VISIBLE_CHIPS", "0;1")
+    assert not TPUAccelerator.is_available()
+    with pytest.raises(RuntimeError, match="TPU_VISIBLE_CHIPS='0;1' is not valid"):
+        SingleDeviceXLAStrategy()
+
+
+@pytest.mark.parametrize(
+    ("precision", "words"), [("highest", "6 bfloat16 passes, to match the CPU's. For speed"), ("medium", "less exact")]
+)
+def test_a_tpu_says_once_how_it_multiplies(attach_tpu, monkeypatch, caplog, precision, words):
+    monkeypatch.setattr(torch, "get_float32_matmul_precision", lambda: precision)
+    accelerator = XLAAccelerator()
+    accelerator.setup_device(torch.device("xla", 0))
+    assert "matmul" not in caplog.text
+    attach_tpu(4, "v4-8")
+    for _ in range(2):
+        accelerator.setup_device(torch.device("xla", 0))
+    (said,) = {record for record in caplog.records if f"matmul precision is {precision!r}" in record.getMessage()}
+    assert words in said.getMessage()
+
+
 def test_a_trainer_on_a_tpu_neither_starts_it_nor_calls_it_idle(attach_tpu, recwarn):
     attach_tpu(4, "v4-8")
     strategy = SingleDeviceXLAStrategy(accelerator=TPUAccelerator())
@@ -174,7 +206,9 @@ def test_the_accelerator_alone_never_trains_on_the_cpu():
         fit(Net, accelerator=XLAAccelerator())
 
 
-@pytest.mark.parametrize("name", ["XLA_USE_BF16", "XLA_DOWNCAST_BF16", "XLA_DISABLE_FUNCTIONALIZATION"])
+@pytest.mark.parametrize(
+    "name", ["XLA_USE_BF16", "XLA_DOWNCAST_BF16", "XLA_USE_32BIT_LONG", "XLA_DISABLE_FUNCTIONALIZATION"]
+)
 def test_switches_that_change_results_are_refused(monkeypatch, name):
     XLAAccelerator()
     monkeypatch.setenv(name, "1")

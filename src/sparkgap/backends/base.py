@@ -28,6 +28,10 @@ class Backend(Protocol):
     def is_chip(self) -> bool:
         """Whether the devices that `count` found are hardware of their own, rather than the host's CPU."""
 
+    def advice(self) -> str | None:
+        """What to say at the start of a run about a setting that decides its speed."""
+
     def start(self, index: int) -> Device: ...
 
-    def memory(self, device: torch.device) -> Memory: ...
+    def memory(self, device: torch.device) -> Memory | None:
+        """None for a chip that gives no figures."""

@@ -2,7 +2,7 @@
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module, util
 from typing import Any, ClassVar, NamedTuple
 
@@ -103,6 +103,16 @@ class EagerBackend(ABC):
 
     def cut(self) -> None:  # noqa: B027
         """Start the operations that are waiting."""
+
+    def compiled(self, function: Callable[..., Any]) -> Any:
+        return torch.compile(function, backend=self.compiler, dynamic=None if self.has_dynamic_shapes() else False)
+
+    def has_dynamic_shapes(self) -> bool:
+        """Whether the compiler takes symbolic sizes, which Dynamo would give it from the second shape on."""
+        return False
+
+    def advice(self) -> str | None:
+        return None
 
     def caveat(self) -> str | None:
         """Say how results will differ from the CPU's, if a setting makes them."""

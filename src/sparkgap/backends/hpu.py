@@ -75,6 +75,9 @@ class HPUBackend(EagerBackend):
         if self.is_lazy():
             _vendor("core").mark_step()
 
+    def has_dynamic_shapes(self) -> bool:
+        return os.environ.get("PT_HPU_ENABLE_REFINE_DYNAMIC_SHAPES", "").lower() in ("1", "true", "on", "yes", "y")
+
     def kind(self) -> str:
         return str(_vendor("hpu").get_device_name())
 

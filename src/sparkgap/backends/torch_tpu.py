@@ -1,6 +1,8 @@
 """Google's TorchTPU. Most of `torch.tpu` raises unless torch is the caller, so this uses `torch.accelerator`."""
 
+import math
 import os
+import re
 import warnings
 from collections.abc import Callable
 from operator import attrgetter
@@ -14,6 +16,7 @@ from sparkgap.backends.eager import EagerBackend, Job
 from sparkgap.engines.base import Memory
 
 _ADDRESSES = "TORCH_TPU_SLICEBUILDER_ADDRESSES"
+_TOPOLOGY, _FUSE = "TORCH_TPU_TOPOLOGY", "TORCH_TPU_DEFER_AND_FUSE"
 _FIRST_PORT = 8070
 """The vendor's own choice for a job on several hosts."""
 
@@ -23,6 +26,17 @@ def _experimental(name: str, *args: Any, **kwargs: Any) -> Any:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="(?is).*experimental")
         return attrgetter(f"tpu.{name}")(torch)(*args, **kwargs)
+
+
+def _require_slice_topology(job: Job) -> None:
+    """The vendor fills in the shape of one host, however many there are."""
+    topology = os.environ.get(_TOPOLOGY, "")
+    if math.prod(map(int, re.findall(r"\d+", topology))) <= job.processes:
+        found = f"{topology!r} describes one host at most" if topology else "it is not set"
+        raise ValueError(
+            f"num_nodes={job.nodes} needs the shape of the whole slice in {_TOPOLOGY}, and {found}. "
+            f"Set it on every host, as in {_TOPOLOGY}=4,4,1 for a v5e-16."
+        )
 
 
 class TorchTPUBackend(EagerBackend):
@@ -53,7 +67,9 @@ class TorchTPUBackend(EagerBackend):
         """A process drives the first device that it can address."""
 
     def prepare(self, job: Job, is_launcher: bool) -> None:
-        if job.nodes == 1 and not is_launcher:
+        if job.nodes > 1:
+            _require_slice_topology(job)
+        elif not is_launcher:
             # The vendor would pick free ports, and so other ones in each rank.
             ports = range(_FIRST_PORT, _FIRST_PORT + job.processes)
             os.environ.setdefault(_ADDRESSES, ",".join(f"localhost:{port}" for port in ports))
@@ -68,6 +84,14 @@ class TorchTPUBackend(EagerBackend):
     def join(self, job: Job, rank: int, local_rank: int, unit: int | None) -> None:
         os.environ.update(WORLD_SIZE=str(job.nodes * job.processes), RANK=str(rank), LOCAL_RANK=str(local_rank))
         os.environ["LOCAL_WORLD_SIZE"] = str(job.processes)
+
+    def advice(self) -> str | None:
+        if _FUSE in os.environ:
+            return None
+        return (
+            "TorchTPU runs each operation that is not compiled as a program of its own. "
+            f"For speed, set {_FUSE}=1 before Python starts."
+        )
 
     def caveat(self) -> str | None:
         if (precision := torch.get_float32_matmul_precision()) == "highest":

@@ -1,93 +1,70 @@
-"""Find and count XLA devices without claiming one."""
+"""XLA devices, whichever library drives them."""
 
-import functools
-import os
-import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from typing import Any, ClassVar
+from typing import ClassVar, Protocol
 
 import psutil
 import torch
 
 from sparkgap.cluster.hosts import Hosts
 from sparkgap.engines.base import Memory, MeshRuntime, Runtime, Spec
-from sparkgap.engines.torch_xla import loader
+from sparkgap.engines.torch_xla import devices as torch_xla_devices
 
-_DTYPE_SWITCHES = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16", "XLA_USE_F16", "XLA_USE_FP16", "XLA_DOWNCAST_FP16")
+_PASSES = {"highest": "6 bfloat16 passes", "high": "3 bfloat16 passes", "medium": "1 bfloat16 pass"}
+
+
+class Library(Protocol):
+    """An engine's module `devices`. `load` or `require` comes first, and only the last four claim a device."""
+
+    def load(self) -> None: ...
+    def require(self) -> None: ...
+    def require_tpu_selected(self) -> None: ...
+    def require_single(self) -> None: ...
+    def require_mesh(self) -> None: ...
+    def kind(self) -> str: ...
+    def chips(self) -> int: ...
+    def tpu_count(self) -> int: ...
+    def count(self) -> int: ...
+    def compiles(self) -> int: ...
+    def memory(self, device: torch.device) -> Memory | None: ...
+    def start(self, index: int) -> Runtime: ...
+    def join_hosts(self) -> tuple[Hosts, int]: ...
+    def start_mesh(self, mesh: Mapping[str, int], batch_spec: Callable[[Sequence[int]], Spec]) -> MeshRuntime: ...
+
+
+def library() -> Library:
+    """Choose the library that drives XLA devices."""
+    return torch_xla_devices
 
 
 class XLABackend:
-    """Whichever PJRT device torch_xla selects."""
+    """Whichever PJRT device the library selects."""
 
     name: ClassVar[str] = "xla"
     device_type: ClassVar[str] = "xla"
 
     def load(self) -> None:
-        loader.load()
+        library().load()
 
     def require(self) -> None:
-        self.load()
-        from sparkgap.engines.torch_xla import private
-
-        if self.kind() == "TPU":
-            if not private.chips.tpu_chips():
-                raise RuntimeError(
-                    "PJRT_DEVICE='TPU', but no TPU chip is attached to this host. "
-                    "Unset PJRT_DEVICE to train on XLA's CPU backend."
-                )
-            if not private.chips.has_libtpu():
-                raise RuntimeError("A TPU is attached, but libtpu is missing. Install sparkgap's `tpu` extra.")
-        for name in _DTYPE_SWITCHES:
-            if _is_on(name):
-                raise RuntimeError(
-                    f"{name}={os.environ[name]!r} makes torch_xla store float32 tensors in 16 bits without showing it. "
-                    "Unset it, and pass Trainer(precision='bf16-true') or 'bf16-mixed'."
-                )
-        if _is_on("XLA_DISABLE_FUNCTIONALIZATION"):
-            raise RuntimeError(
-                f"XLA_DISABLE_FUNCTIONALIZATION={os.environ['XLA_DISABLE_FUNCTIONALIZATION']!r} changes how views "
-                "follow their tensors, which sparkgap relies on. Unset it."
-            )
+        library().require()
 
     def require_single(self) -> None:
         self.require()
-        from sparkgap.engines.torch_xla import private
-
-        if private.runtime.is_spmd():
-            raise RuntimeError(
-                "This process uses torch_xla's SPMD mode, as XLAStrategy does, and in it one device cannot be "
-                "addressed. Use XLAStrategy(split_batches=True), which keeps the batch size, or start a new process."
-            )
+        library().require_single()
 
     def require_mesh(self) -> None:
         self.require()
-        from sparkgap.engines.torch_xla import private
-
-        if private.chips.is_mode_fixed() and not private.runtime.is_spmd():
-            raise RuntimeError(
-                "This process has used a single XLA device, and torch_xla cannot change to all of them afterwards. "
-                "Use XLAStrategy for the earlier run too, or start a new process (in a notebook, restart the kernel)."
-            )
+        library().require_mesh()
 
     def join_hosts(self) -> tuple[Hosts, int]:
-        """Start the runtime in SPMD mode. Returns its hosts, and the number of devices on all of them."""
+        """Start the runtime on all devices. Returns its hosts, and the number of devices on all of them."""
         self.require_mesh()
-        from sparkgap.engines.torch_xla import cache, private
-
-        if not private.chips.runtime_is_started():
-            _drop_kaggles_presets()
-            cache.use_persistent_cache()
-        if not private.runtime.is_spmd():
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                private.runtime.use_spmd()
-        return _hosts(), int(private.runtime.global_runtime_device_count())
+        return library().join_hosts()
 
     def start_mesh(self, mesh: Mapping[str, int], batch_spec: Callable[[Sequence[int]], Spec]) -> MeshRuntime:
-        from sparkgap.engines.torch_xla.mesh import XLAMeshRuntime
-
-        return XLAMeshRuntime(mesh, batch_spec)
+        """All hosts must call this."""
+        return library().start_mesh(mesh, batch_spec)
 
     def count(self) -> int:
         try:
@@ -97,42 +74,40 @@ class XLABackend:
             return 0
 
     def _count(self) -> int:
-        from sparkgap.engines.torch_xla import private
+        return library().count()
 
-        if private.chips.runtime_is_started():
-            return int(private.runtime.addressable_runtime_device_count())
-        if self.kind() == "CPU":
-            return int(os.environ.get("CPU_NUM_DEVICES") or 1)
-        return private.chips.tpu_devices() if self.kind() == "TPU" else private.chips.plugin_devices()
+    def chips(self) -> int:
+        """Count the TPU chips that this process may use."""
+        return library().chips()
 
     def kind(self) -> str:
-        from sparkgap.engines.torch_xla import private
-
-        return str(private.runtime.device_type())
+        return library().kind()
 
     def is_chip(self) -> bool:
         return self.kind() != "CPU"
 
+    def advice(self) -> str | None:
+        if self.kind() != "TPU":
+            return None
+        precision = torch.get_float32_matmul_precision()
+        cost = f"the matmul precision is {precision!r}, so a float32 product takes {_PASSES[precision]}"
+        if precision == "highest":
+            return (
+                f"{cost}, to match the CPU's. For speed, pass precision='bf16-mixed', "
+                "or call torch.set_float32_matmul_precision('medium') at the start of the script."
+            )
+        return f"{cost}, and is less exact than the CPU's. torch.set_float32_matmul_precision('highest') matches that."
+
     def start(self, index: int) -> Runtime:
         self.require_single()
-        from sparkgap.engines.torch_xla.engine import XLARuntime
+        return library().start(index)
 
-        return XLARuntime(index)
-
-    def memory(self, device: torch.device) -> Memory:
+    def memory(self, device: torch.device) -> Memory | None:
         self.require()
-        import torch_xla.core.xla_model as xm
-
-        with suppress(RuntimeError, KeyError):  # The CPU backend and some plug-ins keep no allocator statistics.
-            info: Any = xm.get_memory_info(device)
-            used, limit = info["bytes_used"], info["bytes_limit"]
-            return Memory(used, info["peak_bytes_used"], limit - used, limit, of_host=False)
-        return _host_memory()
+        return library().memory(device) or (None if self.is_chip() else _host_memory())
 
     def compiles(self) -> int:
-        from sparkgap.engines.torch_xla import private
-
-        return private.graphs.compile_count()
+        return library().compiles()
 
 
 class TPUBackend(XLABackend):
@@ -142,42 +117,15 @@ class TPUBackend(XLABackend):
 
     def require(self) -> None:
         super().require()
-        from sparkgap.engines.torch_xla import private
-
-        if not private.chips.tpu_chips():
+        if not self.chips():
             raise RuntimeError("No TPU chip is attached to this host. Use XLAAccelerator to train without one.")
-        if self.kind() != "TPU":
-            raise RuntimeError(
-                f"A TPU is attached, but torch_xla has selected PJRT_DEVICE={self.kind()!r}. "
-                "Install sparkgap's `tpu` extra, which brings libtpu, and set PJRT_DEVICE=TPU."
-            )
+        library().require_tpu_selected()
 
     def is_chip(self) -> bool:
         return True
 
     def _count(self) -> int:
-        from sparkgap.engines.torch_xla import private
-
-        return super()._count() if self.kind() == "TPU" else private.chips.tpu_devices()
-
-
-@functools.cache
-def _hosts() -> Hosts:
-    from sparkgap.engines.torch_xla import private
-
-    index, count = private.runtime.process_index(), private.runtime.process_count()
-    return Hosts(index, count, private.chips.host_store() if count > 1 else None)
-
-
-def _drop_kaggles_presets() -> None:
-    """They describe a launch that is not ours, and make libtpu fail as it starts."""
-    if os.environ.get("TPU_PROCESS_ADDRESSES") == "local":
-        del os.environ["TPU_PROCESS_ADDRESSES"]
-        os.environ.pop("CLOUD_TPU_TASK_ID", None)
-
-
-def _is_on(name: str) -> bool:
-    return os.environ.get(name, "").lower() not in ("", "0", "false")
+        return super()._count() if self.kind() == "TPU" else library().tpu_count()
 
 
 def _host_memory() -> Memory:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 
 from sparkgap.backends.base import Backend
@@ -9,6 +10,11 @@ from sparkgap.backends.eager import EagerBackend
 from sparkgap.backends.hpu import HPUBackend
 from sparkgap.backends.torch_tpu import TorchTPUBackend
 from sparkgap.backends.xla import TPUBackend, XLABackend
+from sparkgap.cluster import libtpu
+from sparkgap.core.environment import variable
+
+BACKENDS: tuple[Backend, ...] = (TPUBackend(), TorchTPUBackend(), HPUBackend(), XLABackend())
+"""In order of preference."""
 
 
 @dataclass
@@ -25,14 +31,15 @@ class Finding:
     def __str__(self) -> str:
         if not self.usable:
             return f"{self.name:<11}not usable: {self.reason}"
-        memory = f"{(self.memory_bytes or 0) / 2**30:.1f} GiB" + (
-            " of host memory" if self.memory_is_hosts else " each"
-        )
+        whose = "of host memory" if self.memory_is_hosts else "each"
+        memory = f"{self.memory_bytes / 2**30:.1f} GiB {whose}" if self.memory_bytes else "no memory figures"
         return f"{self.name:<11}usable: {self.count} x {self.kind}, {memory}"
 
 
 def survey() -> list[Finding]:
-    return [_examine(backend) for backend in (TPUBackend(), TorchTPUBackend(), HPUBackend(), XLABackend())]
+    """Start each backend. Of a TPU it starts one chip, since a whole host of a pod would wait for the others."""
+    counts = [backend.count() for backend in BACKENDS]
+    return list(map(_examine, BACKENDS, counts))
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -41,16 +48,21 @@ def main(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _examine(backend: Backend) -> Finding:
-    finding = Finding(backend.name, count=backend.count())
+def _examine(backend: Backend, count: int) -> Finding:
+    finding = Finding(backend.name, count=count)
     try:
         backend.require()
-        # Only starting a chip shows whether another process holds it.
-        device = backend.start(None) if isinstance(backend, EagerBackend) else backend.start(0)
+        with ExitStack() as stack:
+            for name, value in libtpu.alone(1).items():
+                stack.enter_context(variable(name, value))
+            # Only starting a chip shows whether another process holds it.
+            device = backend.start(None) if isinstance(backend, EagerBackend) else backend.start(0)
         finding.kind, memory = backend.kind(), backend.memory(device.device)
     except Exception as error:
         finding.reason = str(error).strip().partition("\n")[0]
     else:
-        finding.usable, finding.count = True, backend.count()
-        finding.memory_bytes, finding.memory_is_hosts = memory.limit, memory.of_host
+        # Some plug-ins can count only once they have started.
+        finding.usable, finding.count = True, max(count, backend.count())
+        if memory:
+            finding.memory_bytes, finding.memory_is_hosts = memory.limit, memory.of_host
     return finding

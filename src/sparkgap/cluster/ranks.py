@@ -1,4 +1,4 @@
-"""Start the further processes of a job, and see that none outlives it."""
+"""Start the further processes of a job, let them vote, and see that none outlives it."""
 
 import atexit
 import ctypes
@@ -8,8 +8,12 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
-from functools import partial
-from typing import NoReturn
+from datetime import timedelta
+from functools import cache, partial
+from typing import Any, NoReturn
+
+import torch
+from torch import distributed
 
 from sparkgap import registration
 
@@ -43,6 +47,21 @@ def restart_under_torchrun(command: list[str], folder: str | None, nodes: int, p
         with suppress(OSError):
             os.set_inheritable(descriptor, descriptor <= 2)
     os.execve(sys.executable, [sys.executable, *torchrun, *_as_started(command)], environment)
+
+
+def vote(decision: bool, needs_all: bool, timeout: timedelta | None) -> bool:
+    """Decide together. The votes travel between the hosts, since reading them from a device would wait for its work."""
+    if not distributed.is_initialized():
+        return bool(decision)
+    votes = torch.tensor([int(decision)], device="cpu")
+    distributed.all_reduce(votes, group=_host_group(distributed.group.WORLD, timeout))
+    return int(votes) == distributed.get_world_size() if needs_all else int(votes) > 0
+
+
+@cache
+def _host_group(world: Any, timeout: timedelta | None) -> Any:
+    """One for each default group, with which it ends."""
+    return distributed.new_group(backend="gloo", timeout=timeout)
 
 
 def _as_started(command: list[str]) -> list[str]:

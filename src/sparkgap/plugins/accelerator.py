@@ -1,5 +1,6 @@
 """Accelerators: a backend behind Lightning's interface."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -21,6 +22,7 @@ from .namespace import (
     MisconfigurationException,
     ParallelStrategy,
     Trainer,
+    rank_zero_info,
     rank_zero_warn,
 )
 
@@ -104,20 +106,28 @@ class XLAAccelerator(DeviceAccelerator):
 
     def __init__(self) -> None:
         self.backend.load()
-        self._said_host_memory = False
+        self._said: set[str] = set()
+
+    @override
+    def setup_device(self, device: torch.device) -> None:
+        super().setup_device(device)
+        if advice := self.backend.advice():
+            self._say_once(rank_zero_info, f"sparkgap: {advice}")
 
     @override
     def get_device_stats(self, device: torch.device | str | int) -> dict[str, Any]:
         """Memory in MB of 2**20 bytes, and the number of programs that this process has compiled."""
         memory = self.backend.memory(self._check_device(device))
-        if memory.of_host and not self._said_host_memory:
-            self._said_host_memory = True
-            rank_zero_warn(f"XLA's {self.backend.kind()} backend keeps no memory figures, so these are the host's.")
-        return {
-            **memory.figures(),
-            "host memory figures": int(memory.of_host),
-            "compile count": self.backend.compiles(),
-        }
+        if memory is None or memory.of_host:
+            outcome = ", so these are the host's" if memory else " in this run, so the statistics have none"
+            self._say_once(rank_zero_warn, f"XLA's {self.backend.kind()} backend keeps no memory figures{outcome}.")
+        figures = {**memory.figures(), "host memory figures": int(memory.of_host)} if memory else {}
+        return {**figures, "compile count": self.backend.compiles()}
+
+    def _say_once(self, say: Callable[[str], Any], text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            say(text)
 
     @classmethod
     @override

@@ -83,6 +83,8 @@ class OnEagerDevice(DeviceStrategy):
         rank_zero_info(f"sparkgap: using {backend.device_type} ({backend.kind()})")
         if caveat := backend.caveat():
             rank_zero_warn(caveat)
+        if advice := backend.advice():
+            rank_zero_info(f"sparkgap: {advice}")
         return backend
 
     @override
@@ -90,7 +92,7 @@ class OnEagerDevice(DeviceStrategy):
         return self._backend if self._backend.is_started() else None
 
     def _compiled(self, function: Callable[..., Any]) -> Any:
-        return torch.compile(function, backend=self._backend.compiler)
+        return self._backend.compiled(function)
 
     def _update(self, step: Callable[[Callable[[], None]], _T]) -> _T:
         """Call `step`, which calls its argument once the gradients are ready. Ctrl-C waits from then on."""
@@ -156,6 +158,7 @@ class EagerDDP(OnEagerDevice, lightning_private.WithoutDeviceIds):
     local_rank: int
     node_rank: int
     world_size: int
+    _vote_timeout: timedelta | None = None
 
     def __init__(
         self,
@@ -232,6 +235,7 @@ class EagerDDP(OnEagerDevice, lightning_private.WithoutDeviceIds):
         if not distributed.is_initialized():
             distributed.init_process_group(backend, rank=self.global_rank, world_size=self.world_size, timeout=timeout)
             atexit.register(_leave_group)
+        self._vote_timeout = timeout
 
     @override
     def _of_all_ranks(self, value: _T) -> list[_T]:

@@ -9,6 +9,8 @@ operators. STAND_IN_DEVICES sets the number of cards or chips.
     claim:<id>                    Gaudi: the module id. TorchTPU: the local rank, or "all" outside a job.
     mark_step                     Gaudi, in lazy mode only.
     compile                       One for each graph that reaches the vendor's compile backend.
+    compile dynamic               The same, for a graph with symbolic sizes.
+    all_reduce                    One for each reduction on the device.
     init_process_group:<backend>  One for each group, so `new_group` adds one too.
 """
 

@@ -65,6 +65,7 @@ class RelayGroup(dist.ProcessGroup):
         return parts
 
     def allreduce(self, tensors, opts=None):
+        events.append("all_reduce")
         for tensor in tensors:
             self._fill(tensor, self._reduced(tensor, opts))
         return _finished(tensors)

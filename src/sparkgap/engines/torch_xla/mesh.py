@@ -13,20 +13,25 @@ from sparkgap.engines.base import Spec, TensorFunction
 from sparkgap.engines.torch_xla import private, program
 from sparkgap.engines.torch_xla.engine import XLARuntime
 
+_READABLE_BYTES = 2**22
+
 
 class XLAMeshRuntime(XLARuntime):
     """Implements `MeshRuntime`. XLA partitions each program, and adds the collectives."""
 
-    def __init__(self, mesh: Mapping[str, int], batch_spec: Callable[[Sequence[int]], Spec]) -> None:
+    def __init__(
+        self,
+        mesh: Mapping[str, int],
+        batch_spec: Callable[[Sequence[int]], Spec],
+        ordinals: Sequence[Sequence[int]],
+    ) -> None:
+        """`ordinals` lists the devices of each host, in the order of the hosts."""
         super().__init__(0)
         self._batch_spec = batch_spec
         # With each host's devices side by side, a host's rows of a batch are consecutive.
-        owners: list[Any] = [
-            device.get("process_index", 0) for device in private.runtime.global_runtime_device_attributes()
-        ]
-        self._mesh = spmd.Mesh(np.argsort(owners, kind="stable"), tuple(mesh.values()), tuple(mesh))
+        self._mesh = spmd.Mesh(np.concatenate(ordinals), tuple(mesh.values()), tuple(mesh))
         self._first_axis = next(iter(mesh))
-        self._local_count = private.runtime.addressable_runtime_device_count()
+        self._local_count = len(ordinals[0])
         self._upload_specs: dict[tuple[Any, ...], Any] = {}
 
     def upload_as(self, tensors: Sequence[Tensor], specs: Sequence[Spec]) -> list[Tensor]:
@@ -86,7 +91,17 @@ class XLAMeshRuntime(XLARuntime):
         return result
 
     def compile(self, function: TensorFunction, inputs: Sequence[Tensor], keep: Collection[int] = ()) -> TensorFunction:
-        return MeshProgram(self, function, inputs, keep)
+        if self._local_count == self._mesh.size():
+            return MeshProgram(self, function, inputs, keep)
+        of_weights = {tensor.shape for tensor in inputs if tensor.requires_grad}
+
+        def readable(tensor: Tensor | None) -> Tensor | None:
+            """Reading a split tensor takes all hosts, so a host that alone logs or prints a result would hang."""
+            if tensor is None or tensor.shape in of_weights or not tensor.dim() or tensor.nbytes > _READABLE_BYTES:
+                return tensor
+            return self.constrained(torch.view_copy(tensor.detach(), tensor.shape), self._mesh.get_op_sharding(()))
+
+        return MeshProgram(self, lambda tensors: list(map(readable, function(tensors))), inputs, keep)
 
     def save_planner(self) -> Any:
         from torch_xla.experimental.distributed_checkpoint import SPMDSavePlanner

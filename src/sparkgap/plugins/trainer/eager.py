@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from sparkgap.cluster import ranks
+
 from ..accelerator import HPUAccelerator, TorchTPUAccelerator
 from ..eager import EagerDDP, OnEagerDevice, OneEagerDevice
 from ..namespace import (
@@ -130,6 +132,10 @@ class EagerDDPStrategy(EagerDDP, EagerSteps, DDPStrategy):
     @override
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         return self._reduce(super().reduce, tensor, group, reduce_op)
+
+    @override
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        return ranks.vote(decision, all, self._vote_timeout)
 
 
 class SingleHPUStrategy(SingleEagerStrategy):

@@ -19,15 +19,12 @@ def tpu_chips() -> int:
     return int(tpu.num_available_chips())
 
 
-def tpu_devices() -> int:
-    chips = tpu_chips()
-    if not chips:
-        return 0
+def devices_per_chip() -> int:
     try:
-        # The cores per chip follow from the TPU version, which a TPU VM has from its metadata host.
-        return int(tpu.num_available_devices())
+        # It follows from the TPU version, which a TPU VM has from its metadata host.
+        return int(tpu.num_logical_cores_per_chip())
     except (OSError, TypeError, KeyError):
-        return chips
+        return 1
 
 
 def has_libtpu() -> bool:
@@ -51,7 +48,19 @@ def is_mode_fixed() -> bool:
     return bool(_C._xla_get_spmd_config_is_locked())
 
 
+def own_ordinals() -> list[int]:
+    """This host's devices as a mesh numbers them, in the order in which they are given shards."""
+    return [int(name.rpartition(":")[2]) for name in _C._xla_get_runtime_devices()]
+
+
 def host_store() -> Any:
     """Meet the runtime's other processes, and return a key-value store that all of them share."""
     import_module("torch_xla.distributed.xla_backend")
-    return next(torch.distributed.rendezvous("xla://"))[0]
+    with mock.patch.dict(os.environ):
+        # Process 0 serves the store unless torchrun does. A TPU numbers its processes by the place of their chips,
+        # so an address from a launcher may be another host's, and torch_xla looks for the right one only without it.
+        is_served_by_torchrun = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        if runtime.device_type() == "TPU" and not is_served_by_torchrun and tpu.num_tpu_workers() > 1:
+            os.environ.pop("MASTER_ADDR", None)
+        os.environ.pop("XLA_USE_DUMMY_STORE", None)  # Such a store holds nothing.
+        return next(torch.distributed.rendezvous("xla://"))[0]
