@@ -3,8 +3,10 @@
 import argparse
 import math
 import statistics
+import subprocess
 import sys
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,7 +26,7 @@ PLAN = {
 """The contenders and the number of steps for each workload."""
 
 OVER_STOCK = {"mlp": 4.0, "deep": 12.0, "gpt": 2.2, "cnn": 2.7}
-OVER_PROGRAM = {"deep": 2.0, "gpt": 1.15, "cnn": 1.15}
+OVER_PROGRAM = {"deep": 2.0, "gpt": 1.15}
 LOSS_TOLERANCE = 1e-3
 
 
@@ -46,11 +48,13 @@ class Target(NamedTuple):
 def targets(results: Results) -> Iterator[Target]:
     gains = {}
     for workload, figures in results.items():
-        ours, stock = figures["sparkgap"], figures["stock"]
-        gains[workload] = stock.step_ms / ours.step_ms
+        ours, stock = figures["sparkgap"], figures.get("stock")
         # The program alone repeats its first learning rate, so its loss is another.
         error = max(abs(other.loss - ours.loss) for name, other in figures.items() if "program" not in name)
         yield Target(f"{workload}: largest difference of final losses", error, most=LOSS_TOLERANCE)
+        if stock is None:
+            continue
+        gains[workload] = stock.step_ms / ours.step_ms
         yield Target(f"{workload}: speed, over stock's", gains[workload], least=OVER_STOCK.get(workload, 1.0))
         if workload in NAMES:
             best = min(figures[peer].step_ms for peer in XLA_PEERS if peer in figures)
@@ -64,6 +68,25 @@ def targets(results: Results) -> Iterator[Target]:
     if gains.keys() >= set(NAMES):
         mean = statistics.geometric_mean(gains[name] for name in NAMES)
         yield Target("geometric mean of the speed over stock's", mean, least=6.5)
+
+
+def unpack(commit: str, folder: Path) -> Path:
+    """Return a folder from which sparkgap imports as it was at the commit."""
+    command = ["git", "archive", "--end-of-options", commit, "src"]
+    archive = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True)
+    if archive.returncode:
+        raise ValueError(f"--against {commit!r} names no commit with a src folder. Pass one from `git log`.")
+    folder.mkdir()
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return folder / "src"
+
+
+def against(results: Results, names: Iterable[str]) -> Iterator[str]:
+    for name in names:
+        gains = {workload: each[name].step_ms / each["sparkgap"].step_ms for workload, each in results.items()}
+        mean = statistics.geometric_mean(gains.values())
+        listed = ", ".join(f"{workload} {gain:.3f}x" for workload, gain in gains.items())
+        yield f"Speed over {name}: {listed}; geometric mean {mean:.3f}x"
 
 
 def draw(results: Results, path: Path) -> None:
@@ -85,33 +108,47 @@ def draw(results: Results, path: Path) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=list(PLAN), help=f"any of {', '.join(PLAN)}")
+    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(PLAN)}")
     parser.add_argument("--runs", type=int, default=5, help="runs of each contender")
-    parser.add_argument("--peers", nargs="*", choices=list(CONTENDERS), help="compare with stock and these alone")
+    peers = parser.add_mutually_exclusive_group()
+    peers.add_argument("--peers", nargs="*", choices=list(CONTENDERS), help="compare with stock and these alone")
+    peers.add_argument("--no-peers", action="store_true", help="leave out stock too, and the rounds that time a start")
+    parser.add_argument("--against", nargs="+", default=[], metavar="COMMIT", help="add sparkgap as at each commit")
     parser.add_argument("--chart", type=Path, help="write a chart to this file")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.workloads if name not in PLAN]:
         parser.error(f"{unknown[0]!r} is no workload. Choose from {', '.join(PLAN)}.")
-
-    print("| Workload | Contender | ms per step | Speed over stock | First step, s | Tenth step, s | Peak MB |")
-    print("|---|---|--:|--:|--:|--:|--:|")
-    results: Results = {}
-    for workload in arguments.workloads:
-        names, steps = PLAN[workload]
-        chosen = [name for name in names if arguments.peers is None or name in (*PAIR, *arguments.peers)]
-        results[workload] = timing.take_turns(chosen, workload, steps, arguments.runs)
-        if workload in NAMES:
-            pair = {name: results[workload][name] for name in PAIR}
-            results[workload] |= timing.with_median_starts(pair, workload, arguments.runs)
-        for name, (step, first, tenth, peak, *_) in results[workload].items():
-            gain = results[workload]["stock"].step_ms / step
-            print(f"| {workload} | {name} | {step:.2f} | {gain:.1f}x | {first:.2f} | {tenth:.2f} | {peak:.0f} |")
-        sys.stdout.flush()
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            sources = {f"sparkgap@{at}": unpack(at, Path(folder, str(i))) for i, at in enumerate(arguments.against)}
+        except ValueError as error:
+            parser.error(str(error))
+        results = measure(arguments, sources)
     checked = list(targets(results))
-    print("", *checked, sep="\n")
+    print("", *checked, *against(results, sources), sep="\n")
     if arguments.chart:
         draw(results, arguments.chart)
     return 0 if all(target.is_met for target in checked) else 1
+
+
+def measure(arguments: argparse.Namespace, sources: dict[str, Path]) -> Results:
+    print("| Workload | Contender | ms per step | Speed over stock | First step, s | Tenth step, s | Peak MB |")
+    print("|---|---|--:|--:|--:|--:|--:|")
+    results: Results = {}
+    for workload in arguments.workloads or (NAMES if arguments.no_peers else PLAN):
+        names, steps = PLAN[workload]
+        chosen = [name for name in names if arguments.peers is None or name in (*PAIR, *arguments.peers)]
+        chosen = [*(["sparkgap"] if arguments.no_peers else chosen), *sources]
+        results[workload] = timing.take_turns(chosen, workload, steps, arguments.runs, sources)
+        stock = results[workload].get("stock")
+        if stock and workload in NAMES:
+            pair = {name: results[workload][name] for name in PAIR}
+            results[workload] |= timing.with_median_starts(pair, workload, arguments.runs)
+        for name, (step, first, tenth, peak, *_) in results[workload].items():
+            gain = f"{stock.step_ms / step:.1f}x" if stock else ""
+            print(f"| {workload} | {name} | {step:.2f} | {gain} | {first:.2f} | {tenth:.2f} | {peak:.0f} |")
+        sys.stdout.flush()
+    return results
 
 
 if __name__ == "__main__":

@@ -8,12 +8,15 @@ import gc
 import multiprocessing
 import resource
 import statistics
+import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from itertools import pairwise
+from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import contenders
 import torch
@@ -52,15 +55,32 @@ def run_once(contender: str, name: str, steps: int) -> Figures:
     return Figures(1000 * median_step(times), times[0] - start, times[9] - start, peak, losses[-1], share or 1.0)
 
 
-def take_turns(names: Sequence[str], workload: str, steps: int, runs: int) -> dict[str, Figures]:
-    """The time per step is that of the median run. The other figures are of the first."""
+def _run_from(source: Path | None, contender: str, name: str, steps: int) -> Figures:
+    figures = run_once("sparkgap" if source else contender, name, steps)
+    for key, module in list(sys.modules.items()):
+        if source and key.partition(".")[0] == "sparkgap" and not Path(module.__file__).is_relative_to(source):
+            raise RuntimeError(f"{contender} imported {module.__file__}, which is not in {source}. Check PYTHONPATH.")
+    return figures
+
+
+def take_turns(
+    names: Sequence[str], workload: str, steps: int, runs: int, sources: Mapping[str, Path] | None = None
+) -> dict[str, Figures]:
+    """The time per step is that of the median run. The other figures are of the first.
+
+    A name in `sources` stands for sparkgap as it is in that folder.
+    """
+
+    def run(name: str) -> Figures:
+        source = (sources or {}).get(name)
+        # A process starts at its first task, with a copy of this one's path.
+        with mock.patch.object(sys, "path", [str(source), *sys.path] if source else sys.path):
+            return processes[name].submit(_run_from, source, name, workload, steps).result()
+
     with ExitStack() as stack:
         spawn = multiprocessing.get_context("spawn")
         processes = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in names}
-        rounds = [
-            {name: process.submit(run_once, name, workload, steps).result() for name, process in processes.items()}
-            for _ in range(runs)
-        ]
+        rounds = [{name: run(name) for name in names} for _ in range(runs)]
     return {
         name: rounds[0][name]._replace(step_ms=statistics.median(figures[name].step_ms for figures in rounds))
         for name in names
