@@ -1,5 +1,6 @@
 """Jobs of several processes. This file runs first, while the test process holds no device."""
 
+import signal
 import socket
 import subprocess
 import sys
@@ -69,7 +70,10 @@ def test_two_nodes(backend):
 
 @pytest.mark.stand_in("hpu")
 def test_sigterm_to_one_rank_stops_all_with_a_checkpoint(backend):
-    assert python(JOB, backend.name, "sigterm", "2").stderr.count("To resume") == 1
+    result = python(JOB, backend.name, "sigterm", "2", check=False)
+    # Lightning 2.6.6 exits with 0, and its main branch with the shell's code for the signal.
+    assert result.returncode in (0, 128 + signal.SIGTERM), result.stderr
+    assert result.stderr.count("To resume") == 1
     checkpoint = torch.load("checkpoints/last-sigterm.ckpt", weights_only=True)
     assert (checkpoint["global_step"], len(checkpoint["sparkgap"]["ranks"])) == (3, 2)
 

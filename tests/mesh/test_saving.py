@@ -1,11 +1,14 @@
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
-from harness import Net, assert_same, fit, in_new_process
+from harness import Net, assert_same, child_environment, fit, in_new_process
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins import TorchCheckpointIO
 from meshes import TENSOR_PARALLEL, Shares, on_mesh, sized
 from torch import nn
 
@@ -103,3 +106,26 @@ def test_a_damaged_directory_is_named_and_a_half_moved_one_is_found():
         os.truncate(f"cut.ckpt/{name}", 100)
         with pytest.raises(RuntimeError, match=r"'cut\.ckpt' is not a whole sharded checkpoint"):
             io.load_checkpoint("cut.ckpt")
+
+
+def test_two_hosts_refuse_fail_and_resume_alike():
+    environment = child_environment(CPU_NUM_DEVICES="2", GLOO_SOCKET_IFNAME="lo")
+    script = Path(__file__).with_name("saving_host.py")
+    hosts = [subprocess.Popen([sys.executable, script, index], env=environment) for index in "01"]
+    try:
+        assert [host.wait(300) for host in hosts] == [0, 0]
+    finally:
+        for host in hosts:
+            host.kill()
+
+
+def test_shards_pass_by_the_users_own_plugin():
+    class Own(TorchCheckpointIO):
+        save_checkpoint = load_checkpoint = remove_checkpoint = None
+
+    flags = {"enable_checkpointing": True, "callbacks": lambda: [ModelCheckpoint(".", "{epoch}")], **SMALL}
+    run = on_mesh(Net, SHARDED, plugins=[Own()], max_epochs=2, **flags)
+    assert os.listdir() == ["epoch=1.ckpt"] and "Own has no part in a sharded checkpoint" in run.warnings[0]
+    resumed = on_mesh(Net, SHARDED, plugins=[Own()], max_epochs=2, ckpt_path="epoch=1.ckpt", **SMALL)
+    for module in (resumed.module, Net.load_from_checkpoint("epoch=1.ckpt")):
+        assert_same(module.state_dict(), run.module.state_dict())

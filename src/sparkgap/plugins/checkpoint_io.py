@@ -11,8 +11,10 @@ from typing_extensions import override
 
 from sparkgap.state import placement, sharded_checkpoint, storage
 
+from .lightning_private import WrappingCheckpointIO
 from .mixing import NamesItsImport
-from .namespace import FOR_FABRIC, FOR_TRAINER, TorchCheckpointIO
+from .namespace import FOR_FABRIC, FOR_TRAINER, CheckpointIO, TorchCheckpointIO, fabric
+from .private import checkpoints
 
 
 class XLACheckpointIO(NamesItsImport, TorchCheckpointIO):
@@ -27,10 +29,9 @@ class XLACheckpointIO(NamesItsImport, TorchCheckpointIO):
                 f"storage_options={storage_options!r} has no meaning for {type(self).__name__}. "
                 "Configure the file system through fsspec, or override save_checkpoint."
             )
-        on_host = placement.host_copy(checkpoint, lambda tensors: [tensor.cpu() for tensor in tensors])
         with storage.explaining(str(path)):
             # In lazy mode, Gaudi's library replaces `torch.save` with one that unties weights and needs its own loader.
-            storage.write_atomically(str(path), partial(torch.serialization.save, on_host))
+            storage.write_atomically(str(path), partial(torch.serialization.save, on_host(checkpoint)))
 
     @override
     def remove_checkpoint(self, path: str | Path) -> None:
@@ -57,6 +58,35 @@ class XLACheckpointIO(NamesItsImport, TorchCheckpointIO):
             ) from error
 
 
+def on_host(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    copied: dict[str, Any] = placement.host_copy(checkpoint, lambda tensors: [tensor.cpu() for tensor in tensors])
+    return copied
+
+
+def is_users_own(io: CheckpointIO | None) -> bool:
+    """Whether this is, or wraps, a subclass of TorchCheckpointIO from neither Lightning nor sparkgap."""
+    if isinstance(io, WrappingCheckpointIO):
+        return is_users_own(io.checkpoint_io)
+    is_known = type(io) is TorchCheckpointIO or isinstance(io, XLACheckpointIO | fabric.plugins.XLACheckpointIO)
+    return isinstance(io, TorchCheckpointIO) and not is_known
+
+
+def for_path(io: CheckpointIO, path: str | Path) -> CheckpointIO:
+    """The plug-in that reads or removes `path`. The user's own has not written a sharded directory."""
+    is_ours = is_users_own(io) and sharded_checkpoint.is_directory(str(path), must_be_whole=True)
+    return XLACheckpointIO() if is_ours else io
+
+
+def _load_if_sharded(path: str, map_location: Any, weights_only: bool | None) -> dict[str, Any] | None:
+    if not sharded_checkpoint.is_directory(path, must_be_whole=True):
+        return None
+    device = map_location if isinstance(map_location, str | torch.device) else "cpu"
+    checkpoint: dict[str, Any] = placement.map_tensors(
+        sharded_checkpoint.load(path, weights_only), lambda t: t.to(device)
+    )
+    return checkpoint
+
+
 def _size_if_incomplete(url: str) -> int | None:
     """A checkpoint is a zip archive, whose index comes last."""
     try:
@@ -64,3 +94,7 @@ def _size_if_incomplete(url: str) -> int | None:
             return None if zipfile.is_zipfile(file) else int(file.seek(0, 2))
     except (OSError, ValueError, ImportError):
         return None
+
+
+# `load_from_checkpoint` asks no plug-in, and often runs before a strategy is made.
+checkpoints.extend_load_from_checkpoint(_load_if_sharded)

@@ -20,7 +20,15 @@ from sparkgap.state import placement, sharded_checkpoint
 
 from .accelerator import XLAAccelerator
 from .batches import upload_batch
-from .namespace import CheckpointIO, FabricAccelerator, MisconfigurationException, rank_zero_info, set_rank
+from .checkpoint_io import is_users_own
+from .namespace import (
+    CheckpointIO,
+    FabricAccelerator,
+    MisconfigurationException,
+    rank_zero_info,
+    rank_zero_warn,
+    set_rank,
+)
 from .xla import OnXLA
 
 _T = TypeVar("_T")
@@ -171,6 +179,11 @@ class OnXLAMesh(OnXLA):
         if storage_options is not None:
             raise TypeError(
                 f"storage_options={storage_options!r} has no meaning for a sharded checkpoint. Leave it out."
+            )
+        if is_users_own(self.checkpoint_io):
+            rank_zero_warn(
+                f"{type(self.checkpoint_io).__name__} has no part in a sharded checkpoint, of which no host holds the "
+                "whole. Pass state_dict_type='full' to have it write."
             )
         with self._blaming("work for a checkpoint"):
             sharded_checkpoint.save(checkpoint, str(path), self._mesh_runtime, self._hosts)

@@ -12,7 +12,7 @@ from sparkgap.state import agreement, placement
 
 from . import lightning_private
 from .accelerator import DeviceAccelerator
-from .checkpoint_io import XLACheckpointIO
+from .checkpoint_io import XLACheckpointIO, for_path, on_host
 from .lightning_private import WrappingCheckpointIO
 from .mixing import NamesItsImport
 from .namespace import CheckpointIO, MisconfigurationException, rank_zero_warn
@@ -144,6 +144,13 @@ class DeviceStrategy(NamesItsImport):
     def _of_all_ranks(self, value: _T) -> list[_T]:
         return [value]
 
+    def remove_checkpoint(self, filepath: str | Path) -> None:
+        if self.is_global_zero:  # type: ignore[attr-defined]
+            for_path(self.checkpoint_io, filepath).remove_checkpoint(filepath)
+
+    def _read(self, path: str | Path, weights_only: bool | None) -> dict[str, Any]:
+        return for_path(self.checkpoint_io, path).load_checkpoint(path, weights_only=weights_only)
+
     def _write(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any) -> None:
         checkpoint = self._on_host(checkpoint)
         write = partial(self.checkpoint_io.save_checkpoint, checkpoint, path, storage_options=storage_options)
@@ -152,6 +159,6 @@ class DeviceStrategy(NamesItsImport):
     def _on_host(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         """A wrapper may write from another thread, by when the device's tensors have changed."""
         if self._device is None:
-            return checkpoint
+            return on_host(checkpoint)
         self._device.cut()
         return placement.host_copy(checkpoint, self._device.download)

@@ -15,7 +15,7 @@ from sparkgap.report.record import Report
 from sparkgap.report.watch import Watch
 
 from .accelerator import XLAAccelerator
-from .checkpoint_io import XLACheckpointIO
+from .checkpoint_io import XLACheckpointIO, is_users_own
 from .lightning_private import WrappingCheckpointIO
 from .namespace import FOLDERS, CheckpointIO, FabricAccelerator, MisconfigurationException, rank_zero_info
 from .precision import DevicePrecision
@@ -55,10 +55,11 @@ class OnXLA(DeviceStrategy):
 
     @override
     def _check_checkpoint_io(self, io: CheckpointIO) -> None:
-        if not isinstance(io, XLACheckpointIO | WrappingCheckpointIO):
+        if not (isinstance(io, XLACheckpointIO | WrappingCheckpointIO) or is_users_own(io)):
             raise TypeError(
                 f"{type(self).__name__} can only work with the `XLACheckpointIO` plugin, found {io!r}. "
-                f"Subclass {self.exported_by[0]}.XLACheckpointIO, or use a wrapper such as AsyncCheckpointIO."
+                f"Subclass {self.exported_by[0]}.XLACheckpointIO or TorchCheckpointIO, or use a wrapper such as "
+                "AsyncCheckpointIO."
             )
 
     def _start_runtime(self) -> Runtime:

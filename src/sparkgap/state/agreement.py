@@ -35,6 +35,8 @@ def together(
 
 def resume_alike(gather: Gather, path: object, read: Callable[[], _T]) -> _T:
     """Return what `read` does, if that is the same checkpoint in all processes, or None in all."""
+    if len(gather(None)) == 1:
+        return read()
     checkpoint, views = together(gather, read, lambda found: (_digest(found), _describe(path, found)))
     others = [rank for rank, (digest, _) in enumerate(views) if digest != views[0][0]]
     if others:

@@ -5,11 +5,12 @@ Only tensors, numbers, strings and lists are stored, so that the checkpoint load
 
 import random
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from sparkgap.engines.base import Device
 
@@ -38,25 +39,35 @@ def combine(entries: Sequence[dict[str, Any]]) -> dict[str, Any]:
     return {**entries[0], "ranks": list(entries)} if len(entries) > 1 else entries[0]
 
 
-def read(checkpoint: Mapping[str, Any], rank: int, world_size: int) -> dict[str, Any] | None:
+def read(
+    checkpoint: Mapping[str, Any], rank: int, world_size: int, path: object = None, needs_position: bool = False
+) -> dict[str, Any] | None:
     """Return the checkpoint's entry for a rank, if it has one that this release understands."""
     entry = checkpoint.get(KEY)
+    if entry is None:
+        return None
+    subject = f"The {KEY!r} entry of {'the checkpoint' if path is None else repr(str(path))}"
     version = entry.get("version") if isinstance(entry, dict) else None
-    if entry is not None and version != VERSION:
+    if type(version) is int and version > VERSION:
         warnings.warn(
-            f"The checkpoint's {KEY!r} entry has version {version!r}, and this sparkgap reads version {VERSION}. "
+            f"{subject} has version {version!r}, and this sparkgap reads version {VERSION}. "
             "Training resumes, but with other random numbers than an unbroken run. Upgrade sparkgap to get those.",
             stacklevel=1,
         )
         return None
-    return entry["ranks"][rank] if entry and len(entry.get("ranks", ())) == world_size else entry
+    if flaw := _flaw(entry, needs_position):
+        raise ValueError(
+            f"{subject} is damaged: {flaw}. Copy the file again, resume from an earlier one, or delete that key from "
+            "the checkpoint to resume with other random numbers."
+        )
+    own: dict[str, Any] = entry["ranks"][rank] if len(entry.get("ranks", ())) == world_size else entry
+    return own
 
 
 def restore(entry: Mapping[str, Any], device: Device | None, generators: Sequence[torch.Generator] = ()) -> None:
     if device is not None:
         device.cut()  # Work that is waiting draws from the old state.
-    python_version, python_words, python_gauss = entry["python"]
-    random.setstate((python_version, tuple(python_words), python_gauss))
+    random.setstate(_python_state(entry["python"]))
     np.random.set_state(entry["numpy"])
     torch.set_rng_state(entry["torch"])
     if len(generators) == len(entry["generators"]):
@@ -66,6 +77,38 @@ def restore(entry: Mapping[str, Any], device: Device | None, generators: Sequenc
         if (state := entry.get("devices", {}).get(device.device.type)) is not None:
             device.set_random_state(state)
         device.cut()  # Where seeds derive from the host's, this takes the new one.
+
+
+def _flaw(entry: Any, needs_position: bool) -> str | None:
+    """Each state is tried on a spare generator, as only that knows what it accepts."""
+    if not isinstance(entry, dict):
+        return f"it is of type {type(entry).__name__}"
+    trials: dict[str, Callable[[Any], object]] = {
+        "version": [VERSION].index,
+        "torch": torch.Generator().set_state,
+        "python": lambda state: random.Random(0).setstate(_python_state(state)),
+        "numpy": lambda state: np.random.RandomState(getattr(np.random, state.get("bit_generator"))(0)).set_state(
+            state
+        ),
+        "generators": lambda states: [torch.Generator().set_state(state) for state in list.copy(states)],
+        "devices": lambda states: [Tensor.dim(state) for state in states.values()],
+        "position": ["within", "before_validation", "end"].index,
+        "ranks": lambda entries: list.copy(entries)[0],
+    }
+    optional = ("devices", "ranks") if needs_position else ("devices", "ranks", "position")
+    for name, trial in trials.items():
+        try:
+            if name in entry or name not in optional:
+                trial(entry[name])
+        except Exception:
+            return f"its {name!r} is {'not valid' if name in entry else 'missing'}"
+    flaws = enumerate(_flaw(own, needs_position) for own in entry.get("ranks", ()))
+    return next((f"for rank {rank}, {flaw}" for rank, flaw in flaws if flaw), None)
+
+
+def _python_state(stored: Any) -> tuple[Any, ...]:
+    version, words, gauss = stored
+    return version, tuple(words), gauss
 
 
 def _as_lists(value: Any) -> Any:

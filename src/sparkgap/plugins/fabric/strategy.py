@@ -2,15 +2,18 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from sparkgap.state import placement, random_state
+from sparkgap.state import agreement, optimizer_state, placement, random_state
 
 from .. import lightning_private
 from ..namespace import FOR_FABRIC, FabricPrecision, FabricStrategy
@@ -73,11 +76,24 @@ class LoopStrategy(DeviceStrategy, FabricStrategy):
     def load_checkpoint(
         self, path: str | Path, state: Any = None, strict: bool = True, weights_only: bool | None = None
     ) -> dict[str, Any]:
-        remainder = super().load_checkpoint(path, state, strict, weights_only)
+        read, entry = partial(self._read, path, weights_only), None
+        if _is_resumable(state):
+            checkpoint = agreement.resume_alike(self._of_all_ranks, path, read)
+            entry = random_state.read(checkpoint, self.global_rank, self.world_size, path)  # type: ignore[attr-defined]
+        elif isinstance(state, Module | Optimizer):  # `load_raw` may be called on one rank alone.
+            checkpoint = read()
+        else:
+            checkpoint, _ = agreement.together(self._of_all_ranks, read)
+        values = state.values() if isinstance(state, dict) else [state]
+        with (
+            # Lightning reads and applies in one method, and the ranks have to agree in between.
+            mock.patch.object(self, "_checkpoint_io", SimpleNamespace(load_checkpoint=lambda *_, **__: checkpoint)),
+            optimizer_state.checking([value for value in values if isinstance(value, Optimizer)], path),
+        ):
+            remainder = super().load_checkpoint(path, state, strict, weights_only)
         if self._device:
             self._device.cut()
-        place = self.global_rank, self.world_size  # type: ignore[attr-defined]
-        if _is_resumable(state) and (entry := random_state.read(remainder, *place)):
+        if entry:
             random_state.restore(entry, self._start())
         if state:
             remainder.pop(random_state.KEY, None)

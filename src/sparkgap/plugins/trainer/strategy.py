@@ -2,7 +2,7 @@
 
 import signal
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from typing_extensions import override
 
-from sparkgap.state import placement, random_state
+from sparkgap.state import agreement, optimizer_state, placement, random_state
 
 from .. import lightning_private
 from ..namespace import FOR_TRAINER, Precision, SIGTERMException, Strategy, Trainer
@@ -42,6 +42,8 @@ class TrainerStrategy(DeviceStrategy, Strategy):
 
     @override
     def setup(self, trainer: Trainer) -> None:
+        if not trainer.ckpt_path:  # A rank that has found a checkpoint is waiting in `load_checkpoint`.
+            agreement.resume_alike(self._of_all_ranks, None, lambda: None)
         self._cleanup.enter_context(lightning_private.without_inference_mode(trainer))
         if trainer.world_size > 1:
             self._cleanup.enter_context(lightning_private.noting_sigterm(trainer, partial(self._note_sigterm, trainer)))
@@ -81,10 +83,18 @@ class TrainerStrategy(DeviceStrategy, Strategy):
         self._write(checkpoint, filepath, storage_options)
 
     @override
+    def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
+        read = partial(self._read, checkpoint_path, weights_only)
+        is_resume = checkpoint_path == self._resumed_path  # The user may read on one rank.
+        return agreement.resume_alike(self._of_all_ranks, checkpoint_path, read) if is_resume else read()
+
+    @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        super().load_optimizer_state_dict(checkpoint)
+        with optimizer_state.checking(self.optimizers, self._resumed_path):
+            super().load_optimizer_state_dict(checkpoint)
         if not self._has_saved and self._fitter:  # The Tuner saves and reloads within one run, which is no resume.
-            entry = random_state.read(checkpoint, self._fitter.global_rank, self._fitter.world_size)
+            place = self._fitter.global_rank, self._fitter.world_size
+            entry = random_state.read(checkpoint, *place, self._resumed_path, needs_position=True)
             self._for_this_run("_resumed_state", entry)
 
     @override
@@ -98,6 +108,12 @@ class TrainerStrategy(DeviceStrategy, Strategy):
         super().on_exception(exception)
         if isinstance(exception, SIGTERMException) and self._fitter:
             preemption.save_for_resuming(self._fitter)
+
+    @property
+    def _resumed_path(self) -> str | Path | None:
+        with suppress(RuntimeError):  # The module has no Trainer yet.
+            return None if self.lightning_module is None else self.lightning_module.trainer.ckpt_path
+        return None
 
     def _model_to_host(self) -> None:
         if self._device and self.lightning_module is not None:

@@ -1,4 +1,4 @@
-from habana_frameworks.torch import core, hpu
+from habana_frameworks.torch import core, hpu, saving
 from habana_frameworks.torch.distributed import hccl
 
-__all__ = ["core", "hccl", "hpu"]
+__all__ = ["core", "hccl", "hpu", "saving"]
