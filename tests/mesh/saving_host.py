@@ -49,15 +49,17 @@ Path("mine/notes.txt").write_text("mine")
 for kind in ("sharded", "full"):
     fitter = fit(state_dict_type=kind)
     fabric, state = fabric_with_state(state_dict_type=kind)
-    pytest.raises(OSError, fitter.save_checkpoint, "mine").match(r"'mine' is a directory that holds 'notes\.txt'")
-    pytest.raises(OSError, fabric.save, "mine", state).match(r"'mine' is a directory that holds 'notes\.txt'")
+    with pytest.raises(OSError, match=r"'mine' is a directory that holds 'notes\.txt'"):
+        fitter.save_checkpoint("mine")
+    with pytest.raises(OSError, match=r"'mine' is a directory that holds 'notes\.txt'"):
+        fabric.save("mine", state)
     fitter.save_checkpoint(f"trainer-{kind}")
     fabric.save(f"fabric-{kind}", state)
     fabric.load(f"fabric-{kind}", state)
 
-    # The disk is full for one of the hosts that write.
+    # The disk is full for one host alone.
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    if (kind == "sharded") == INDEX:
+    if INDEX == 0:
         resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, limits[1]))
     with pytest.raises(OSError, match=f"'fabric-{kind}' could not be written") as error:
         fabric.save(f"fabric-{kind}", {name: torch.zeros(2**20) for name in "ab"})
@@ -65,8 +67,10 @@ for kind in ("sharded", "full"):
     assert error.value.errno == errno.EFBIG
 
     if kind == "sharded":
-        pytest.raises(RuntimeError, fabric.save, f"{OWN}/apart", state).match("do not all see the same directory")
+        with pytest.raises(RuntimeError, match="do not all see the same directory"):
+            fabric.save(f"{OWN}/apart", state)
     fabric.strategy.teardown()
+HOSTS.gather(None)
 assert os.listdir("mine") == ["notes.txt"] and not list(Path().rglob("*.partial"))
 
 # One host alone finds "last", whichever it is. Then both do, at other steps, from other runs, and alike.
@@ -75,16 +79,22 @@ for finder, text in enumerate(("rank 0 has '.*last.ckpt' at step 0, and rank 1 h
     shutil.rmtree(OWN, ignore_errors=True)
     if finder == INDEX:
         put("last.ckpt", saved)
-    pytest.raises(RuntimeError, fit, "last").match(unlike + text)
-pytest.raises(FileNotFoundError, fit, f"{OWN}/last.ckpt").match("disk-0/last.ckpt")
+    with pytest.raises(RuntimeError, match=unlike + text):
+        fit("last")
+with pytest.raises(FileNotFoundError, match="disk-0/last.ckpt"):
+    fit(f"{OWN}/last.ckpt")
 put("last.ckpt", {**saved, "global_step": INDEX})
-pytest.raises(RuntimeError, fit, "last").match(unlike + ".* at step 0, .* at step 1")
+with pytest.raises(RuntimeError, match=unlike + ".* at step 0, .* at step 1"):
+    fit("last")
 put("last.ckpt", {**saved, "state_dict": {name: value + INDEX for name, value in saved["state_dict"].items()}})
-pytest.raises(RuntimeError, fit, "last").match(unlike)
+with pytest.raises(RuntimeError, match=unlike):
+    fit("last")
 put("last.ckpt", saved)
 assert fit("last").ckpt_path.endswith("last.ckpt")
 
 fabric, state = fabric_with_state()
 put("fabric", {**torch.load("fabric-full"), "step": INDEX})
-pytest.raises(RuntimeError, fabric.load, f"{OWN}/fabric", state).match(unlike)
-pytest.raises(FileNotFoundError, fabric.load, ["fabric-full", "absent"][INDEX]).match("absent")
+with pytest.raises(RuntimeError, match=unlike):
+    fabric.load(f"{OWN}/fabric", state)
+with pytest.raises(FileNotFoundError, match="absent"):
+    fabric.load(["fabric-full", "absent"][INDEX])
