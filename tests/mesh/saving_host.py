@@ -81,7 +81,7 @@ for finder, text in enumerate(("rank 0 has '.*last.ckpt' at step 0, and rank 1 h
         put("last.ckpt", saved)
     with pytest.raises(RuntimeError, match=unlike + text):
         fit("last")
-with pytest.raises(FileNotFoundError, match="disk-0/last.ckpt"):
+with pytest.raises(FileNotFoundError, match=r"disk-0/last\.ckpt"):
     fit(f"{OWN}/last.ckpt")
 put("last.ckpt", {**saved, "global_step": INDEX})
 with pytest.raises(RuntimeError, match=unlike + ".* at step 0, .* at step 1"):
