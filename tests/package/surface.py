@@ -188,7 +188,7 @@ def _pin():
     sections = [
         f' "{section}": {{\n'
         + ",\n".join(
-            f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in entries.items() if value or "(" in key
+            f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in entries.items() if value or key.endswith("()")
         )
         + "\n }"
         for section, entries in surface.items()
