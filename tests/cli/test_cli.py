@@ -1,8 +1,10 @@
 import json
+import os
 import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -93,8 +95,10 @@ def test_devices(capsys):
 
 @xla
 def test_doctor_passes_and_keeps_secrets():
-    output = python("-m", "sparkgap", "doctor", TPU_API_KEY="hunter2", HOME_TOWN="Ulm", XLA_FLAGS=None).stdout
-    assert output.count("\n  ok ") == 4 and output.endswith("All checks passed.\n")
+    variables = {"TPU_API_KEY": "hunter2", "HOME_TOWN": "Ulm", "XLA_FLAGS": None, "CPU_NUM_DEVICES": "2"}
+    output = python("-m", "sparkgap", "doctor", **variables).stdout
+    assert output.count("\n  ok ") == 8 and output.endswith("All checks passed.\n")
+    assert "ok      fsdp, on 2 devices" in output
     assert "torch_xla" in output and "PJRT_DEVICE=CPU" in output and "hunter2" not in output and "Ulm" not in output
 
 
@@ -110,7 +114,39 @@ def test_doctor_fails_on_a_device_that_computes_wrongly(monkeypatch, capsys):
     monkeypatch.setattr(torch_xla._XLAC, "_xla_tensors_from_aten", faulty)
     monkeypatch.setattr("sparkgap.cli.output.quieten_lightning", lambda: None)
     assert main(["doctor"]) == 1
-    assert "FAILED  32-true, replayed" in capsys.readouterr().out
+    report = capsys.readouterr().out
+    assert "FAILED  32-true, replayed" in report
+    assert all(f"FAILED  {name}" in report for name in ("gather", "scatter at repeated indices", "resizing"))
+
+
+@xla
+@pytest.mark.parametrize(("visible", "count", "one", "every"), [("", 4, "0", "0,1,2,3"), ("2", 1, "2", None)])
+def test_one_host_of_a_pod_waits_for_no_other(monkeypatch, capsys, visible, count, one, every):
+    """Notes the variables that libtpu would read as it starts, here and in the doctor's subprocess."""
+    import torch_xla
+
+    from sparkgap.cli import checks
+
+    def start(*_, env=os.environ, **__):
+        starts.append(
+            [env.get(f"TPU_{name}") for name in ("VISIBLE_CHIPS", "CHIPS_PER_PROCESS_BOUNDS", "PROCESS_BOUNDS")]
+        )
+        raise RuntimeError("the chips are busy")
+
+    starts, pod = [], {"TPU_ACCELERATOR_TYPE": "v5litepod-16", "TPU_PROCESS_BOUNDS": "2,2,1", "PJRT_DEVICE": "TPU"}
+    for name, value in {**pod, "TPU_VISIBLE_CHIPS": visible, "XLA_PERSISTENT_CACHE_PATH": ""}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr("torch_xla._internal.tpu.num_available_chips", lambda: 4)
+    monkeypatch.setattr(torch_xla, "_found_libtpu", True)
+    monkeypatch.setattr(torch_xla._XLAC, "_xla_runtime_is_initialized", lambda: False)
+    monkeypatch.setattr(torch_xla, "devices", start)
+    monkeypatch.setattr(checks, "subprocess", SimpleNamespace(run=start))
+    alone = [[one, "1,1,1", "1,1,1"]] * 2  # Once as "tpu", and once as "xla".
+    assert main(["devices", "--json"]) == 0 and starts == alone
+    assert json.loads(capsys.readouterr().out)[0]["count"] == count
+    starts.clear()
+    assert main(["doctor"]) == 1 and starts == [[every, "2,2,1", "1,1,1"]] * bool(every) + alone
+    assert os.environ["TPU_PROCESS_BOUNDS"] == "2,2,1"
 
 
 def test_doctor_without_a_device_says_why(monkeypatch, capsys):

@@ -123,6 +123,39 @@ def test_compile_uses_the_vendors_backend(backend):
 
 
 @both
+@pytest.mark.parametrize("refine", ["", "1"])
+def test_the_compiler_gets_symbolic_sizes_only_where_it_takes_them(backend, monkeypatch, refine):
+    from stand_in import events
+
+    monkeypatch.setenv("PT_HPU_ENABLE_REFINE_DYNAMIC_SHAPES", refine)
+    torch.compiler.reset()
+    fabric = L.Fabric(strategy=backend.strategy(sparkgap.fabric, compile=True), devices=1)
+    net = fabric.setup(Net().net)
+    events.clear()
+    for rows in (2, 3):
+        net(torch.ones(rows, 16, device=fabric.device))
+    assert events == ["compile", "compile dynamic" if refine and backend.name == "hpu" else "compile"]
+
+
+@torch_tpu
+@pytest.mark.parametrize(("topology", "found"), [("", "it is not set"), ("2,2,1", "'2,2,1' describes one host")])
+def test_several_hosts_need_the_shape_of_the_slice(monkeypatch, topology, found):
+    monkeypatch.setattr(os, "environ", {**os.environ, "TPU_WORKER_HOSTNAMES": "localhost,localhost"})
+    os.environ.update({"TORCH_TPU_TOPOLOGY": topology} if topology else {})
+    with pytest.raises(ValueError, match=f"num_nodes=2 needs .* TORCH_TPU_TOPOLOGY, and {found}"):
+        trainer(strategy=sparkgap.TorchTPUDDPStrategy(), devices=4, num_nodes=2).fit(Net())
+
+
+@torch_tpu
+def test_fusing_is_advised_unless_the_user_has_chosen(monkeypatch, caplog):
+    for is_advised in (True, False):
+        caplog.clear()
+        trainer(strategy=sparkgap.SingleTorchTPUStrategy(), devices=1, limit_train_batches=1).fit(Net())
+        assert ("set TORCH_TPU_DEFER_AND_FUSE=1" in caplog.text) == is_advised
+        monkeypatch.setenv("TORCH_TPU_DEFER_AND_FUSE", "0")
+
+
+@both
 def test_what_would_go_wrong_is_refused(backend):
     single, ddp = getattr(sparkgap, backend.single), getattr(sparkgap, backend.ddp)
     for make in (lambda: single("cpu"), lambda: ddp(parallel_devices=[torch.device("cpu")])):

@@ -1,7 +1,12 @@
-"""The training runs behind `sparkgap doctor`."""
+"""The comparisons behind `sparkgap doctor`. As a program, it makes the one on all devices of the host."""
 
+import json
+import os
+import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,8 +18,29 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 from sparkgap.backends.eager import EagerBackend
+from sparkgap.cli import output
+from sparkgap.cluster import libtpu
 from sparkgap.plugins.accelerator import ACCELERATORS
+from sparkgap.plugins.trainer import XLAStrategy
 from sparkgap.plugins.trainer.choices import CHOICES
+
+_MESH_SECONDS = 600
+_REPEATED = torch.tensor([[0, 0, 2, 2], [3, 1, 3, 3]])
+_OPERATORS: dict[str, list[Callable[[Tensor, Tensor], Tensor]]] = {
+    "gather": [lambda x, index: x.gather(1, index), lambda x, index: x[index % 2], lambda x, index: x[:, index[0]]],
+    "scatter at repeated indices": [
+        lambda x, index: x.scatter(1, index, 1.5),  # Which of several values stays is undefined, so these are equal.
+        lambda x, index: x.scatter_add(1, index, x.cos()),
+        lambda x, index: x.scatter_reduce(1, index, x.cos() - 2, "amax"),
+        lambda x, index: x.scatter_reduce(1, index, x.cos() + 2, "amin"),
+    ],
+    "resizing": [
+        lambda x, _: F.interpolate(x[None, None], scale_factor=2.5, mode="nearest"),
+        lambda x, _: F.interpolate(x[None, None], size=(5, 3), mode="bilinear"),
+        lambda x, _: F.interpolate(x[None, None], size=(3, 9), mode="bilinear", align_corners=True),
+    ],
+}
+"""A TPU has other kernels for these than XLA's CPU backend."""
 
 
 class Result(NamedTuple):
@@ -61,14 +87,56 @@ def run_all(accelerator: str) -> Iterator[Result]:
         *((f"32-true, {way}", partial(_against_cpu, strategies[way], "32-true"), 1e-2) for way in ways),
         (f"bf16-mixed, {usual}", partial(_against_cpu, strategies[usual], "bf16-mixed"), 0.25),
         ("resume, against an unbroken run", partial(_resumed_against_unbroken, strategies[usual]), 1e-4),
+        *((name, partial(_operators_against_cpu, backend, cases), 1e-4) for name, cases in _OPERATORS.items()),
     ]
-    for name, check, limit in checks:
-        try:
-            difference = check()
-        except Exception as error:
-            yield Result(name, False, f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}")
-        else:
-            yield Result(name, difference <= limit, f"relative error {difference:.1e}, limit {limit:g}")
+    for check in checks:
+        yield _judged(*check)
+
+
+def on_all_devices(count: int, chips: int) -> Result:
+    """A process that has used one XLA device cannot use all, and holds its chip. So call this first."""
+    return _judged(f"fsdp, on {count} devices", partial(_in_subprocess, libtpu.alone(chips)), 1e-2)
+
+
+def _judged(name: str, check: Callable[[], float], limit: float) -> Result:
+    try:
+        difference = check()
+    except Exception as error:
+        return Result(name, False, f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}")
+    return Result(name, difference <= limit, f"relative error {difference:.1e}, limit {limit:g}")
+
+
+def _in_subprocess(variables: dict[str, str]) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        answer = Path(folder) / "difference.json"
+        command, environment = [sys.executable, "-m", __name__, str(answer)], {**os.environ, **variables}
+        child = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=_MESH_SECONDS)
+        if child.returncode:
+            errors = [line for line in child.stderr.splitlines() if "Error" in line or "Exception" in line]
+            raise RuntimeError(f"exit code {child.returncode}. {errors[-1] if errors else child.stderr[-200:]}")
+        return float(json.loads(answer.read_text()))
+
+
+def _sharded_against_cpu() -> float:
+    torch.set_float32_matmul_precision("highest")
+    strategy = XLAStrategy("fsdp", split_batches=True, replay="require")
+    return _difference(_fit(accelerator="cpu"), _fit(strategy=strategy, devices="auto"))
+
+
+def _operators_against_cpu(backend: Any, cases: list[Callable[[Tensor, Tensor], Tensor]]) -> float:
+    """The largest error in a result or its gradient, as a share of its norm."""
+
+    def results(device: torch.device | str) -> list[Tensor]:
+        x = torch.linspace(-4, 5, 8).view(2, 4).to(device).requires_grad_()
+        values = [case(x, _REPEATED.to(device)) for case in cases]
+        grads = [torch.autograd.grad(value.square().sum(), x)[0] for value in values]
+        return [tensor.detach().cpu() for tensor in (*values, *grads)]
+
+    is_eager = isinstance(backend, EagerBackend)
+    device = backend.start(None if is_eager else 0)
+    with nullcontext() if is_eager else device.activated():
+        pairs = zip(results("cpu"), results(device.device), strict=True)
+    return torch.stack([(expected - actual).norm() / expected.norm() for expected, actual in pairs]).max().item()
 
 
 def _against_cpu(strategy: Callable[[], Any], precision: str) -> float:
@@ -86,7 +154,7 @@ def _resumed_against_unbroken(strategy: Callable[[], Any]) -> float:
 
 def _fit(dropout: float = 0.0, epochs: int = 2, resume_from: Path | None = None, **options: Any) -> L.Trainer:
     L.seed_everything(0, verbose=False)
-    trainer = L.Trainer(max_epochs=epochs, devices=1, barebones=True, **options)
+    trainer = L.Trainer(max_epochs=epochs, barebones=True, **{"devices": 1, **options})
     trainer.fit(Probe(dropout), ckpt_path=resume_from)
     return trainer
 
@@ -99,3 +167,8 @@ def _difference(expected: L.Trainer, actual: L.Trainer) -> float:
         (end - other).float().norm() / (end - start).float().norm() for start, end, other in zip(*states, strict=True)
     ]
     return torch.stack(errors).max().item()
+
+
+if __name__ == "__main__":
+    output.quieten_lightning()
+    Path(sys.argv[1]).write_text(json.dumps(_sharded_against_cpu()))

@@ -1,12 +1,14 @@
 """`sparkgap doctor`: the installation, and a few steps against the CPU, as text for a bug report."""
 
 import argparse
+import itertools
 import os
 import platform
 import re
 from importlib import metadata
 
-from sparkgap.cli import devices, output
+from sparkgap.backends.xla import XLABackend
+from sparkgap.cli import checks, devices, output
 
 _PACKAGES = ("sparkgap", "lightning", "pytorch-lightning", "torch", "torchmetrics", "numpy")
 _VENDORS = ("torch_xla", "libtpu", "torch_tpu", "habana-torch-plugin")
@@ -17,6 +19,7 @@ _PRIVATE = re.compile(r"KEY|TOKEN|SECRET|PASSWORD|ADDRESS|HOSTNAME")
 def main(_: argparse.Namespace) -> int:
     _section("Versions", _versions())
     _section("Environment", _environment() or ["no variable that concerns a device is set"])
+    on_all_devices = _check_all_xla_devices()
     findings = devices.survey()
     _section("Devices", [str(finding) for finding in findings])
     # A chip that is attached and does not work must not pass on the strength of another backend.
@@ -25,12 +28,10 @@ def main(_: argparse.Namespace) -> int:
         print("FAILED: there is no usable device to check. The reasons are above.")
         return 1
 
-    from sparkgap.cli import checks
-
     output.quieten_lightning()
     print(f"Checks on {finding.name} ({finding.kind}), against the CPU")
     failures = 0
-    for result in checks.run_all(finding.name):
+    for result in itertools.chain(checks.run_all(finding.name), on_all_devices):
         print(f"  {'ok' if result.passed else 'FAILED':<8}{result.name:<34}{result.detail}", flush=True)
         failures += not result.passed
     print(
@@ -39,6 +40,17 @@ def main(_: argparse.Namespace) -> int:
         else "\nAll checks passed."
     )
     return 1 if failures else 0
+
+
+def _check_all_xla_devices() -> list[checks.Result]:
+    best = next((backend for backend in devices.BACKENDS if backend.count()), None)
+    if not isinstance(best, XLABackend) or best.count() == 1:
+        return []
+    try:
+        best.require()
+    except RuntimeError:  # The survey says why.
+        return []
+    return [checks.on_all_devices(best.count(), best.chips())]
 
 
 def _versions() -> list[str]:

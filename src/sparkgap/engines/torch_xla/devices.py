@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -14,6 +14,7 @@ from sparkgap.cluster.hosts import Hosts
 from sparkgap.engines.base import Memory, MeshRuntime, Runtime, Spec
 from sparkgap.engines.torch_xla import loader
 
+_R = TypeVar("_R", bound=Runtime)
 _HALVES_FLOATS = (
     "makes torch_xla store float32 tensors in 16 bits without showing it. "
     "Unset it, and pass Trainer(precision='bf16-true') or 'bf16-mixed'."
@@ -129,7 +130,7 @@ def compiles() -> int:
 def start(index: int) -> Runtime:
     from sparkgap.engines.torch_xla.engine import XLARuntime
 
-    return XLARuntime(index)
+    return _with_exact_scatter(XLARuntime(index))
 
 
 def join_hosts() -> tuple[Hosts, int]:
@@ -151,7 +152,19 @@ def start_mesh(mesh: Mapping[str, int], batch_spec: Callable[[Sequence[int]], Sp
     from sparkgap.engines.torch_xla.mesh import XLAMeshRuntime
 
     # Devices are numbered across the slice, and only its own host knows where each one is.
-    return XLAMeshRuntime(mesh, batch_spec, _hosts().gather(private.chips.own_ordinals()))
+    return _with_exact_scatter(XLAMeshRuntime(mesh, batch_spec, _hosts().gather(private.chips.own_ordinals())))
+
+
+def _with_exact_scatter(runtime: _R) -> _R:
+    from sparkgap.engines.torch_xla import private
+
+    if kind() == "TPU" and not private.chips.keep_scatter_sparse(runtime.device):
+        raise RuntimeError(
+            "This process has run a scatter on the TPU before sparkgap started it, so torch_xla keeps to its dense "
+            "form, which adds up values at repeated indices and gets scatter_reduce wrong. "
+            "Set XLA_DENSE_SCATTER_FACTOR=0 before Python starts (in a notebook, restart the kernel)."
+        )
+    return runtime
 
 
 @functools.cache

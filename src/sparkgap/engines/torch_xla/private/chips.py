@@ -48,6 +48,17 @@ def is_mode_fixed() -> bool:
     return bool(_C._xla_get_spmd_config_is_locked())
 
 
+def keep_scatter_sparse(device: torch.device) -> bool:
+    """Have a TPU scatter as the CPU backend does. False if it is too late for that.
+
+    torch_xla reads the variable once, when it first lowers a scatter. Printing a graph lowers it, and runs nothing.
+    """
+    values = torch.zeros(2, dtype=torch.float32, device=device)
+    result = values.scatter(0, torch.zeros(2, dtype=torch.int64, device=device), values)
+    with mock.patch.dict(os.environ, XLA_DENSE_SCATTER_FACTOR="0"):
+        return " scatter(" in _C._get_xla_tensors_hlo([result])
+
+
 def own_ordinals() -> list[int]:
     """This host's devices as a mesh numbers them, in the order in which they are given shards."""
     return [int(name.rpartition(":")[2]) for name in _C._xla_get_runtime_devices()]
