@@ -126,17 +126,17 @@ def _sharded_against_cpu() -> float:
 def _operators_against_cpu(backend: Any, cases: list[Callable[[Tensor, Tensor], Tensor]]) -> float:
     """The largest error in a result or its gradient, as a share of its norm."""
 
-    def results(device: torch.device | str) -> list[Tensor]:
-        x = torch.linspace(-4, 5, 8).view(2, 4).to(device).requires_grad_()
-        values = [case(x, _REPEATED.to(device)) for case in cases]
+    def results(x: Tensor, index: Tensor) -> list[Tensor]:
+        values = [case(x.requires_grad_(), index) for case in cases]
         grads = [torch.autograd.grad(value.square().sum(), x)[0] for value in values]
         return [tensor.detach().cpu() for tensor in (*values, *grads)]
 
+    inputs = [torch.linspace(-4, 5, 8).view(2, 4), _REPEATED]
     is_eager = isinstance(backend, EagerBackend)
     device = backend.start(None if is_eager else 0)
     with nullcontext() if is_eager else device.activated():
-        pairs = zip(results("cpu"), results(device.device), strict=True)
-    return torch.stack([(expected - actual).norm() / expected.norm() for expected, actual in pairs]).max().item()
+        pairs = zip(results(*device.upload(inputs)), results(*inputs), strict=True)
+    return torch.stack([(expected - actual).norm() / expected.norm() for actual, expected in pairs]).max().item()
 
 
 def _against_cpu(strategy: Callable[[], Any], precision: str) -> float:
