@@ -232,11 +232,13 @@ class TestTorchXLA:
 @pytest.mark.xla
 def test_a_fingerprint_depends_on_the_wiring_and_on_nothing_else():
     from sparkgap.backends.xla import XLABackend
-    from sparkgap.engines.torch_xla import private
+    from sparkgap.engines.torch_xla import keys, private
 
     def key(chosen):
         pair = runtime.upload([torch.randn(3), torch.randn(3)])
-        return private.graphs.compile_graph([private.graphs.fingerprint([pair[0] + pair[1], pair[chosen].sin()])], [])
+        outputs = [pair[0] + pair[1], pair[chosen].sin()]
+        with keys.keyed(outputs):
+            return private.graphs.compile_graph(outputs, [])
 
     runtime = XLABackend().start(0)
     assert key(0) == key(0) != key(1)

@@ -1,5 +1,7 @@
 """Steps that differ only in which of two like tensors they read. torch_xla alone gives them one program."""
 
+import random
+
 import lightning as L
 import pytest
 import torch
@@ -50,6 +52,29 @@ class Manual(Twins):
         self.optimizers().step()
 
 
+class Storing(Twins):
+    """The chosen output is only kept: in a hook, through a view that is gone at once, and by a read in mid-step."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("kept", torch.zeros(2, 8, 4))
+
+    def loss(self, batch):
+        loss, chosen = self.both(batch)
+        self.kept[0] = chosen.detach()
+        self.seen.append((loss + chosen.mean()).item())
+        return loss
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        with torch.no_grad():
+            loss, chosen = self.both(batch)
+            self.seen += [loss, chosen.sin()]
+
+
+def test_work_that_is_only_stored_or_read():
+    matches_cpu(Storing, False, max_epochs=2, limit_train_batches=3, limit_val_batches=0)
+
+
 @pytest.mark.parametrize(("module", "replay"), [(Twins, True), (Twins, False), (Logging, True), (Logging, False)])
 def test_each_variant_of_a_step_runs_its_own_program(module, replay):
     run = matches_cpu(module, replay, max_epochs=2, limit_train_batches=3)
@@ -82,5 +107,48 @@ def test_in_a_fabric_loop(wrap):
     expected, strategy = trained(L.Fabric(accelerator="cpu")), sparkgap.fabric.SingleDeviceXLAStrategy()
     try:
         assert_same(trained(L.Fabric(strategy=strategy)), expected, 2e-5)
+    finally:
+        strategy.teardown()
+
+
+def wired(x, y, chance):
+    """Whatever `chance` picks, the operators and the shapes are the same, and so is torch_xla's own key."""
+    pair = [x.sin(), y.sin()]
+    total = pair[0] + pair[1]
+    for _ in range(2):
+        pair = [chance.choice(pair) * side for side in pair]
+        total = total + (pair[0] - pair[1])
+    return total, chance.choice(pair).cos()
+
+
+def through_a_view(values, cut):
+    target = torch.zeros(2, 3, device=values[0].device)
+    target[1] = values.pop()
+    cut()
+    return [*values, target]
+
+
+ENDINGS = {
+    "cut": lambda values, cut: cut() or values,
+    "stored through a view": through_a_view,
+    "item": lambda values, _: (values[0] + values[1]).sum().item(),
+    "cpu": lambda values, _: torch.stack(values).cpu(),
+    "copy": lambda values, _: torch.empty(2, 3).copy_(torch.stack(values)),
+    "operator on the host": lambda values, _: torch.stack(values).unique(),
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_random_wirings_give_the_cpus_result(ending):
+    def results(fabric):
+        layer = nn.Linear(1, 1)
+        _, optimizer = fabric.setup(layer, torch.optim.SGD(layer.parameters()))
+        torch.manual_seed(0)
+        inputs = [fabric.to_device(torch.randn(3)) for _ in range(2)]
+        return [ENDINGS[ending](list(wired(*inputs, random.Random(seed))), optimizer.step) for seed in range(10)]
+
+    expected, strategy = results(L.Fabric(accelerator="cpu")), sparkgap.fabric.SingleDeviceXLAStrategy()
+    try:
+        assert_same(results(L.Fabric(strategy=strategy)), expected, 2e-5)
     finally:
         strategy.teardown()

@@ -2,8 +2,9 @@
 
 import copy
 import inspect
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from importlib import import_module
 from typing import Any
 from unittest import mock
@@ -24,13 +25,38 @@ storage_id: Callable[[Tensor], int] = torch._C._storage_id  # type: ignore[attr-
 tensor_holders: Callable[[Tensor], int] = torch._C.TensorBase._use_count  # type: ignore[attr-defined]
 """The references to a tensor from outside Python, such as another tensor's `.grad`."""
 
+is_lazy: Callable[[Tensor], bool] = torch._is_functional_tensor
+is_lazy_base: Callable[[Tensor], bool] = torch._is_functional_tensor_base
+"""Whether a lazy tensor is no view or alias of another."""
+lazy_value: Callable[[Tensor], Tensor] = torch._from_functional_tensor
+"""What a lazy tensor holds now. Using that instead leaves a stale view stale."""
+
+InferenceMode = torch._C._InferenceMode
+
 _optimizer_module = import_module("torch.optim.optimizer")
+_python_kernels: dict[tuple[str, str], list[Callable[..., Any]]] = {}
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
 def storage_holders(tensor: Tensor) -> int:
     """A number that rises with each view of a tensor's memory."""
     return int(torch._C._storage_Use_Count(storage_id(tensor)))  # type: ignore[attr-defined]
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def revived(reference: weakref.ref[Tensor]) -> Tensor | None:
+    """The tensor behind a weak reference, safe to hold even if only torch itself still held it."""
+    if (tensor := reference()) is not None:
+        tensor._fix_weakref()  # type: ignore[attr-defined]
+    return tensor
+
+
+def replacing_inference_mode(block: Callable[[bool], Any]) -> AbstractContextManager[Any]:
+    """Have `torch.inference_mode(mode)` enter `block(mode)`, however it was imported, and in Dynamo's graphs too."""
+    return mock.patch.object(torch._C, "_InferenceMode", block)
 
 
 def swap_contents(tensor: Tensor, other: Tensor) -> None:
@@ -94,8 +120,27 @@ def on_manual_seed(listener: Callable[[int], None]) -> Iterator[None]:
 @contextmanager
 def scoped_kernels() -> Iterator[torch.library.Library]:
     """A library of ATen kernels that are withdrawn at the end of the block."""
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        yield library
+    with torch.library._scoped_library("aten", "IMPL") as library, ExitStack() as stack:
+        register = library.impl
+
+        def impl(name: Any, kernel: Any, key: str, *, with_keyset: bool = False, **options: Any) -> None:
+            register(name, kernel, key, with_keyset=with_keyset, **options)
+            name = (name if isinstance(name, str) else name.name()).removeprefix("aten::")
+            entry = kernel if with_keyset else lambda _, *args, **kwargs: kernel(*args, **kwargs)
+            _python_kernels.setdefault((name, key), []).append(entry)
+            stack.callback(_python_kernels[name, key].remove, entry)
+
+        with mock.patch.object(library, "impl", impl):
+            yield library
+
+
+def kernel_in_force(name: str, key: str) -> Callable[..., Any]:
+    """A function of a key set and an operator's arguments, for a new kernel to wrap.
+
+    On fake tensors, torch sends a call of any Python kernel to the newest one, so a wrapper would call itself.
+    """
+    own = _python_kernels.get((name, key))
+    return own[-1] if own else torch.library.get_kernel(f"aten::{name}", key).call_boxed
 
 
 def is_in_backward() -> bool:

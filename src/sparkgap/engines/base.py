@@ -19,6 +19,10 @@ class HostRoundTrip(Exception):
     """A function needs a device value on the host, so it cannot be one device program."""
 
 
+class DeviceLost(RuntimeError):
+    """A program has failed on the device, so tensors that depend on it have no values."""
+
+
 class Rehearsal(NamedTuple):
     """What a function does, learnt without running it on real data."""
 
@@ -64,7 +68,10 @@ class Device(Protocol):
         """Upload tensors of `model`'s shape, so that they lie on the devices as it does."""
 
     def download(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Copy device tensors to the host, in one call where it can."""
+        """Copy device tensors to the host, in one call where it can.
+
+        Raises DeviceLost, or once an IndexError for an index out of range in earlier work, even if given no tensors.
+        """
 
     def random_state(self) -> Tensor | None:
         """The state of the device's generator, or None if its seeds derive from the host's."""

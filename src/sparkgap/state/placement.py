@@ -15,7 +15,8 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from sparkgap.core import torch_private
-from sparkgap.engines.base import Device
+from sparkgap.engines import living
+from sparkgap.engines.base import Device, DeviceLost
 
 _Transfer = Callable[[Sequence[Tensor]], list[Tensor]]
 _CHUNK_BYTES = 2**25
@@ -27,6 +28,7 @@ def to_device(
     _warn_of_overlaps(module)
     _move(module, sources, partial(_upload_once, upload=upload or target.upload))
     module.to(target.device)
+    living.note(module.parameters())
 
 
 def state_to_device(state: dict[Any, Any], parameter: Tensor, target: Device) -> None:
@@ -52,6 +54,17 @@ def saved_state_to_device(saved: dict[str, Any], optimizer: Optimizer, target: D
 
 
 def to_host(module: Module, optimizers: Iterable[Optimizer], target: Device) -> None:
+    optimizers = list(optimizers)
+    try:
+        _to_host(module, optimizers, target)
+    except DeviceLost as error:
+        warnings.warn(f"The model cannot be moved back to the CPU. {error}", stacklevel=1)
+    except IndexError:  # The device reports a bad index of the last step once, and the move can go on.
+        _to_host(module, optimizers, target)
+        raise
+
+
+def _to_host(module: Module, optimizers: Iterable[Optimizer], target: Device) -> None:
     target.cut()
     _move(module, [target.device.type], partial(_download_once, download=target.download))
     module.cpu()
@@ -144,7 +157,8 @@ def _download_once(tensors: Sequence[Tensor], download: _Transfer) -> dict[int, 
     """Map the `id` of each device tensor to its copy. Tensors that are the same memory stay so."""
     distinct = {id(tensor): tensor for tensor in tensors}
     copies: dict[int, Tensor] = {}
-    for chunk in _chunks(list(distinct.values())):  # A transfer holds all of its tensors twice on the host.
+    # A transfer holds all of its tensors twice on the host. An empty one still brings the errors of earlier work.
+    for chunk in _chunks(list(distinct.values())) or [[]]:
         copies.update(zip(map(id, chunk), download(chunk), strict=True))
     first: dict[int, Tensor] = {}
     for key, tensor in distinct.items():

@@ -18,6 +18,8 @@ def separate_copies(library: torch.library.Library) -> None:
     stock_to_copy = torch.library.get_kernel("aten::_to_copy", "XLA")
 
     def copy(keys: Any, target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
+        if source.device.type == "xla" and target.is_cpu:
+            return target.copy_(reads.read(source))
         reads.expect()  # This is the one operation that changes a tensor and keeps its id.
         if source.device.type == target.device.type == "xla":
             source = torch.view_copy(source, source.shape)
@@ -34,11 +36,8 @@ def separate_copies(library: torch.library.Library) -> None:
         if stays and options.get("dtype") in (None, source.dtype):
             source = torch.view_copy(source, source.shape)
         elif source.device.type == "xla" and not stays:
-            reads.announce()
-            if reads.substitute:
-                return reads.substitute(source).to(options["device"], options.get("dtype"))
-            if private.runtime.is_spmd() and private.spmd.has_local_shards(source):
-                return private.spmd.download([source])[0].to(options["device"], options.get("dtype"))
+            # A tensor that has not been uploaded yet hands out its own data.
+            return reads.read(source).to(options["device"], options.get("dtype"), copy=True)
         return stock_to_copy.call_boxed(keys, source, **options)
 
     library.impl("copy", copy, "XLA", with_keyset=True)

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 from unittest import mock
 
@@ -15,7 +15,7 @@ from torch_xla.experimental.stablehlo_custom_call import stablehlo_custom_call
 from sparkgap.core.torch_private import storage_id
 from sparkgap.engines.base import Spec, TensorFunction
 from sparkgap.engines.exported import PIN, Program
-from sparkgap.engines.torch_xla import private, program, reads
+from sparkgap.engines.torch_xla import bounds, private, program, reads
 from sparkgap.engines.torch_xla.engine import XLARuntime
 
 
@@ -45,6 +45,11 @@ class DryRuntime(XLARuntime):
         self._mesh, self._held = mesh, held
         self._is_host, self._is_mesh = False, math.prod(mesh.values()) > 1
         self._before: dict[int, int] = {}
+
+    @contextmanager
+    def activated(self, debug: bool = False, on_host_read: Callable[[], None] | None = None) -> Iterator[None]:
+        with super().activated(debug, on_host_read), nullcontext() if self.with_values else bounds.collecting():
+            yield
 
     @contextmanager
     def reading_zeros(self) -> Iterator[None]:
@@ -123,9 +128,9 @@ class _DryProgram(program.XLAProgram):
         self._kinds = [(results[index].shape, results[index].dtype) for index in self._unshuffle]
         return super()._build(results, donors) if self._runtime.with_values else b""
 
-    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor | None]:
+    def _run(self, inputs: Sequence[Tensor]) -> list[Tensor | None]:
         if self._key is None:
-            return super().__call__(inputs)
+            return super()._run(inputs)
         runtime, ready = self._runtime, self._ready(inputs)
         values = [*ready, *self._constants, *[torch.empty((), dtype=torch.int64, device="cpu")] * len(self.draws)]
         arguments = [(storage_id(values[position]), values[position]) for position in self._arguments]
@@ -136,7 +141,7 @@ class _DryProgram(program.XLAProgram):
         }
         runtime.note(self._text, arguments, aliases)
         if runtime.with_values:
-            outputs = super().__call__(inputs)
+            outputs = super()._run(inputs)
         else:
             results = iter([runtime.placeholder(*kind) for kind in self._kinds[len(self._mutated) :]])
             outputs = [next(results) if returned else None for returned in self._returned]

@@ -4,8 +4,7 @@ import functools
 import os
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from itertools import compress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 from unittest import mock
 
@@ -17,17 +16,29 @@ from torch_xla.core.xla_builder import create_placeholder_tensor
 
 from sparkgap.core import torch_private
 from sparkgap.core.environment import shared, trim_heap
-from sparkgap.engines.base import HostRoundTrip, Rehearsal, TensorFunction
-from sparkgap.engines.torch_xla import analysis, cache, copies, private, program, reads, seeds
+from sparkgap.engines.base import DeviceLost, HostRoundTrip, Rehearsal, TensorFunction
+from sparkgap.engines.torch_xla import (
+    analysis,
+    bounds,
+    cache,
+    copies,
+    cuts,
+    failures,
+    inference,
+    keys,
+    private,
+    program,
+    reads,
+    seeds,
+)
 from sparkgap.engines.torch_xla.kernels import install as kernels
 
 _T = TypeVar("_T")
 _LARGE_BYTES = 2**24
-_ANY = torch.empty(2, dtype=torch.float32, device="cpu")
 _ASYNC_CLIENT = "PJRT_CPU_ASYNC_CLIENT"
 
-# By default a TPU multiplies float32 matrices in bfloat16. torch's own setting decides instead.
-_MATMUL_PRECISION = {"highest": "highest", "high": "high", "medium": "default"}
+# A run that reads nothing for this many launches pays for one small download, to have its indices checked.
+_MAX_UNCHECKED = 100
 
 
 @contextmanager
@@ -37,12 +48,16 @@ def _kernels(on_host: bool, on_mesh: bool) -> Iterator[None]:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
             copies.separate_copies(library)
-            reads.intercept_scalar_reads(library)
-        yield
+            reads.intercept_reads(library)
+            bounds.check_indices(library)
+        with private.graphs.around_cuts(cuts.guarded):
+            yield
 
 
 _corrected_kernels = functools.cache(lambda *target: shared(lambda: _kernels(*target)))
 _offering_device_module = shared(seeds.offering_device_module)
+_following_precision = shared(keys.following_precision)
+_inference_as_no_grad = shared(inference.as_no_grad)
 _following_manual_seed = shared(lambda: torch_private.on_manual_seed(seeds.restart_all))
 
 
@@ -64,6 +79,7 @@ class XLARuntime:
         self.last_program: program.XLAProgram | None = None
         self._counter = private.graphs.compile_count()
         self._clean_at = -1
+        self._oldest_check: tuple[bounds.Check | None, int] = (None, 0)
         self._is_host = private.runtime.device_type() == "CPU"
         self._is_mesh = bool(private.runtime.is_spmd())
         self._fillers: dict[tuple[torch.Size, torch.dtype], Tensor] = {}
@@ -74,44 +90,50 @@ class XLARuntime:
         with ExitStack() as stack:
             stack.callback(torch_xla.device, torch_xla.device().index)
             torch_xla.device(self.device.index)
-            # Autograd sizes its device queues at a process's first backward pass, and has none for XLA if that came
-            # before XLA started. On the calling thread it needs none.
-            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-            stack.enter_context(
-                private.graphs.matmul_precision(_MATMUL_PRECISION[torch.get_float32_matmul_precision()])
-            )
-            stack.enter_context(_corrected_kernels(self._is_host, self._is_mesh)())
+            stack.enter_context(inference.autograd_state())
+            stack.enter_context(_inference_as_no_grad())
+            stack.enter_context(_following_precision())
+            stack.enter_context(failures.outlasting(_corrected_kernels(self._is_host, self._is_mesh)))
             stack.enter_context(_following_manual_seed())
             stack.enter_context(_offering_device_module())
             if on_host_read:
                 reads.listeners.append(on_host_read)
                 stack.callback(reads.listeners.remove, on_host_read)
-            stack.callback(reads.expect)
-            stack.callback(setattr, self, "last_program", None)
+            stack.callback(self._release)
             if debug:
                 self._on_compile = stack.enter_context(analysis.analysing())
             self.seeds.renew()
             stack.callback(self.seeds.settle)
             yield
+            if bounds.pending:
+                with suppress(DeviceLost):  # The run has been told, or never needed those results.
+                    self.cut()
+                    self.download([])
+
+    def _release(self) -> None:
+        reads.expect()
+        bounds.pending.clear()
+        self._fillers.clear()
+        self._ahead, self._oldest_check, self.last_program = [], (None, 0), None
 
     def cut(self) -> None:
         self.seeds.settle()
         if not self.is_clean():
+            self._limit_unchecked()
             torch_xla.sync(reset_scope=False)
             self._clean_at = private.graphs.tensors_made()
         self.seeds.renew()
 
     def cut_behind(self, results: Sequence[Tensor]) -> None:
-        own = [tensor for tensor in results if tensor.device == self.device]
-        waiting = list(compress(own, private.graphs.refresh_views(own)))
-        fingerprint = None
-        if waiting:
-            private.graphs.wait_for_launches(
-                [self._filler(_ANY)]
-            )  # Any buffer will do: torch_xla waits for the whole device.
-            fingerprint = private.graphs.fingerprint(waiting)
         self.cut()
-        del fingerprint  # A cut computes the tensors that are alive.
+
+    def _limit_unchecked(self) -> None:
+        """Call this before each launch."""
+        oldest = bounds.pending[0] if bounds.pending else None
+        launches = self._oldest_check[1] + 1 if oldest and oldest is self._oldest_check[0] else 0
+        self._oldest_check = (oldest, launches)
+        if launches >= _MAX_UNCHECKED:
+            self.download([])
 
     def follow_host_seed(self) -> None:
         self.seeds.settle()
@@ -140,7 +162,14 @@ class XLARuntime:
             # The CPU backend holds torch_xla's device lock until a program ends, and every read needs that lock.
             # So this launch waits for the last one anyway, while a read after it would wait for this one too.
             reads.fetch_expected()
-        return self.without_recording(private.graphs.run_cached, key, arguments)
+        self._limit_unchecked()
+        failures.refuse_lost(arguments)
+        try:
+            return self.without_recording(private.graphs.run_cached, key, arguments)
+        except RuntimeError as error:
+            if private.graphs.is_eviction(error):
+                raise
+            raise failures.noted(error) from error
 
     def fence(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         clones = [tensor.detach().clone() for tensor in tensors]
@@ -245,9 +274,11 @@ class XLARuntime:
     def scratch_graph(self) -> Iterator[None]:
         """Trace without consequences: nothing recorded in the block ever runs, and no random number is spent."""
         self.cut()
+        failures.wait()
         host_state = torch.get_rng_state()
         try:
-            yield
+            with bounds.collecting():
+                yield
             if not torch.equal(host_state, torch.get_rng_state()):
                 raise HostRoundTrip("a random number generator")
         finally:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sparkgap.core.torch_private import storage_id
 from sparkgap.engines.base import Rehearsal, TensorFunction
-from sparkgap.engines.torch_xla import private
+from sparkgap.engines.torch_xla import bounds, keys, private
 
 if TYPE_CHECKING:
     from sparkgap.engines.torch_xla.engine import XLARuntime
@@ -76,7 +76,11 @@ class XLAProgram:
         with self._runtime.scratch_graph():
             placeholders, identifiers = self._stand_ins(inputs)
             positions = {identifier: position for position, identifier in enumerate(identifiers)}
-            outputs, self._mutated, originals = _trace(self._function, placeholders)
+            with bounds.collecting() as checks:
+                outputs, self._mutated, originals = _trace(self._function, placeholders)
+            self._limits = [limit for check in checks for limit in check.limits]
+            outputs = [*outputs, torch.cat([check.extremes for check in checks]) if checks else None]
+            self._precision = torch.get_float32_matmul_precision()
             self._returned = [output is not None for output in outputs]
             # torch_xla drops a result that repeats another or an input, unless it is a clone.
             results = [self._new_value(placeholders[position], position) for position in self._mutated]
@@ -108,7 +112,8 @@ class XLAProgram:
             self._key = self._build(results, donors) if results else None
 
     def _build(self, results: Sequence[Tensor], donors: Sequence[Tensor]) -> bytes:
-        return private.graphs.compile_graph([*results, private.graphs.fingerprint(results)], donors)
+        with keys.keyed(results):
+            return private.graphs.compile_graph(results, donors)
 
     def _stand_ins(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[int]]:
         """Return the tensors to trace on, and the id under which each will be a parameter of the graph."""
@@ -122,6 +127,14 @@ class XLAProgram:
         return tensor
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor | None]:
+        if self._precision != torch.get_float32_matmul_precision():
+            self._compile(inputs)
+        *outputs, extremes = self._run(inputs)
+        if extremes is not None:
+            bounds.add(bounds.Check(self._limits, extremes))
+        return outputs
+
+    def _run(self, inputs: Sequence[Tensor]) -> list[Tensor | None]:
         if self._key is None:
             return [None] * len(self._returned)
         values = [*self._ready(inputs), *self._constants]

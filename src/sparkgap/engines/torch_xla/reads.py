@@ -1,12 +1,13 @@
 """Reads of device values on the host: who makes them, and fetching a step's values together."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sparkgap.engines.torch_xla import private
+from sparkgap.engines.torch_xla import bounds, failures, keys, private
 
 listeners: list[Callable[[], None]] = []
 """Each is called just before user code reads a device value."""
@@ -15,6 +16,8 @@ substitute: Callable[[Tensor], Tensor] | None = None
 
 _expected: dict[int, Tensor] = {}
 _fetched: dict[int, Tensor] = {}
+_due: list[bounds.Check] = []
+"""The checks that are as old as the expected tensors. A later one would make their fetch wait for a later step."""
 
 
 def expect(tensors: Sequence[Tensor] = ()) -> None:
@@ -22,21 +25,41 @@ def expect(tensors: Sequence[Tensor] = ()) -> None:
     _fetched.clear()
     _expected.clear()
     _expected.update({private.graphs.tensor_id(tensor): tensor for tensor in tensors})
+    _due[:] = bounds.pending if tensors else ()
 
 
 def fetch_expected() -> None:
     if _expected and not _fetched:
         # A tensor that has changed in place since has a new id, and its value belongs under that.
-        current = list(_expected.values())
-        _fetched.update(zip(map(private.graphs.tensor_id, current), private.spmd.download(current), strict=True))
+        current, due = list(_expected.values()), set(map(id, _due))
+        values = _fetch(current, [check for check in bounds.pending if id(check) in due])
+        _fetched.update(zip(map(private.graphs.tensor_id, current), values, strict=True))
 
 
 def download(tensors: Sequence[Tensor]) -> list[Tensor]:
     ids = list(map(private.graphs.tensor_id, tensors)) if _expected else []
-    if not ids or not _expected.keys() >= set(ids):
-        return private.spmd.download(tensors)
-    fetch_expected()
-    return [_fetched[key].clone() for key in ids] if _fetched.keys() >= set(ids) else private.spmd.download(tensors)
+    if ids and _expected.keys() >= set(ids):
+        fetch_expected()
+        if _fetched.keys() >= set(ids):
+            return [_fetched[key].clone() for key in ids]
+    return _fetch(tensors, bounds.pending)
+
+
+def _fetch(tensors: Sequence[Tensor], checks: Sequence[bounds.Check]) -> list[Tensor]:
+    """One transfer, which carries those of `checks` that need no program of their own."""
+    failures.wait()
+    failures.refuse_lost(tensors)
+    needs_program = bool(private.graphs.uncomputed(tensors))
+    checks = [
+        check
+        for check in checks
+        if not failures.is_lost([check.extremes]) and (needs_program or private.graphs.is_buffer(check.extremes))
+    ]
+    everything = [*tensors, *(check.extremes for check in checks)]
+    with keys.keyed(private.graphs.uncomputed(everything)) if needs_program else nullcontext():
+        values = private.spmd.download(everything) if everything else []
+    bounds.judge(checks, values[len(tensors) :])
+    return values[: len(tensors)]
 
 
 def announce() -> None:
@@ -44,17 +67,31 @@ def announce() -> None:
         listener()
 
 
-def intercept_scalar_reads(library: torch.library.Library) -> None:
-    stock = torch.library.get_kernel("aten::_local_scalar_dense", "XLA")
+def read(tensor: Tensor) -> Tensor:
+    """For a read that the user's code makes."""
+    announce()
+    return substitute(tensor) if substitute else download([tensor])[0]
 
-    def read(keys: Any, tensor: Tensor) -> Any:
+
+def intercept_reads(library: torch.library.Library) -> None:
+    """Take over the ways to the host other than `to`: a scalar, a copy, and an operator that the device lacks."""
+    scalar, copy = (torch.library.get_kernel(f"aten::{name}", "XLA") for name in ("_local_scalar_dense", "copy_"))
+
+    def read_scalar(keyset: Any, tensor: Tensor) -> Any:
+        if substitute or private.graphs.tensor_id(tensor) in _expected:
+            return read(tensor).item()
         announce()
-        if substitute:
-            return substitute(tensor).item()
-        return (
-            download([tensor])[0].item()
-            if private.graphs.tensor_id(tensor) in _expected
-            else stock.call_boxed(keys, tensor)
-        )
+        return scalar.call_boxed(keyset, tensor)  # It counts the read, and calls `_to_cpu`.
 
-    library.impl("_local_scalar_dense", read, "XLA", with_keyset=True)
+    def copy_(keyset: Any, target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
+        if source.device.type == "xla" and target.is_cpu:
+            return target.copy_(read(source))
+        return copy.call_boxed(keyset, target, source, non_blocking)
+
+    def to_cpu(tensors: Sequence[Tensor]) -> list[Tensor]:
+        values = iter(download([tensor for tensor in tensors if tensor is not None and tensor.device.type == "xla"]))
+        return [next(values) if tensor is not None and tensor.device.type == "xla" else tensor for tensor in tensors]
+
+    library.impl("_local_scalar_dense", read_scalar, "XLA", with_keyset=True)
+    library.impl("copy_", copy_, "XLA", with_keyset=True)
+    library.impl("_to_cpu", to_cpu, "XLA")

@@ -1,16 +1,23 @@
 """Lazy graphs, their programs and their counters."""
 
-import hashlib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from itertools import compress
 from typing import Any
+from unittest import mock
 
 import torch
 import torch_xla
 from torch import Tensor
+from torch_xla.core.xla_builder import create_placeholder_tensor
 from torch_xla.debug import metrics
 
+from sparkgap.core import torch_private
+from sparkgap.core.environment import variable
+
 _C = torch_xla._XLAC
+_is_spmd = torch_xla.runtime.is_spmd
 
 tensor_id = _C._xla_get_tensor_id
 """A number that is never reused, and that changes with most in-place updates."""
@@ -79,6 +86,38 @@ def wait_for_launches(tensors: Sequence[Tensor]) -> None:
     _C._xla_sync_multi(tensors, [], True, False)
 
 
+def wait_for_device() -> None:
+    wait_for_launches([_token(_C._xla_get_default_device())])
+
+
+@functools.cache
+def _token(device: str) -> Tensor:
+    """Any tensor of the default device will do, as torch_xla waits for the whole device."""
+    token = create_placeholder_tensor((1,), torch.float32)
+    return torch_private.lazy_value(token) if torch_private.is_lazy(token) else token  # It must not count as lost.
+
+
+def uncomputed(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return list(compress(tensors, refresh_views(tensors)))
+
+
+def has_work(device: torch.device) -> bool:
+    """Whether a cut would compute anything."""
+    try:
+        return any(_C._check_device_tensor_need_materialization("SPMD:0" if _is_spmd() else str(device)))
+    except RuntimeError:  # A failed compile has left a tensor with neither data nor operations.
+        return True
+
+
+def lacks_data(tensors: Sequence[Tensor]) -> bool:
+    """Whether any of these is, or is computed from, a tensor without a buffer. No launch may be under way."""
+    own = [tensor for tensor in tensors if tensor.device.type == "xla"]
+    try:
+        return any(map(_C._is_placecholder, own)) or any(_C._is_placecholder(t) for _, t in graph_inputs(own))
+    except RuntimeError:
+        return True
+
+
 def is_buffer(tensor: Tensor) -> bool:
     """Whether the tensor is data on the device, and not the result of operations that are waiting."""
     return not any(refresh_views([tensor]))
@@ -94,16 +133,25 @@ def graph_inputs(outputs: Sequence[Tensor]) -> list[tuple[int, Tensor]]:
     return list(zip(*_C._get_tensors_xla_device_data_node(outputs), strict=True))
 
 
-def fingerprint(outputs: Sequence[Tensor]) -> Tensor:
-    """A zero that, computed along with `outputs`, gives their graph a key of its own.
+def lowered(outputs: Sequence[Tensor]) -> bytes:
+    """The graph behind `outputs` as serialized HLO. The process may crash if a launch is under way."""
+    return bytes(_C._get_xla_tensors_hlo_proto(outputs))
 
-    torch_xla's key does not say which of two like tensors an operation reads, so `(a + b, a * 2)` would get the
-    program of `(a + b, b * 2)`: https://github.com/pytorch/xla/issues/8353. An operator's arguments do count.
 
-    The graph's inputs must not be the results of a launch that is under way, or the process may crash.
-    """
-    digest = hashlib.blake2b(_C._get_xla_tensors_hlo(outputs).encode(), digest_size=7).digest()
-    return torch.zeros((1, 1), dtype=torch.float32, device=outputs[0].device).triu(int.from_bytes(digest, "little"))
+def adding_to_keys(text: str) -> AbstractContextManager[None]:
+    """torch_xla hashes this variable into each graph's key. Only its automatic sharding, which is off, parses it."""
+    return variable("XLA_AUTO_SPMD_MESH", text)
+
+
+def around_cuts(block: Callable[[], AbstractContextManager[None]]) -> AbstractContextManager[Any]:
+    """Have `torch_xla.sync` and `mark_step` work within `block()`."""
+    stock = _C._xla_step_marker
+
+    def step_marker(*args: Any, **kwargs: Any) -> None:
+        with block():
+            stock(*args, **kwargs)
+
+    return mock.patch.object(_C, "_xla_step_marker", step_marker)
 
 
 def compile_graph(outputs: Sequence[Tensor], donors: Sequence[Tensor]) -> bytes:

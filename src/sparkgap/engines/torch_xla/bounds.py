@@ -1,0 +1,208 @@
+"""Check indices and class labels, which XLA clamps or skips where the CPU raises.
+
+The device finds the lowest and highest index of each operation. Those two numbers travel with the next download.
+"""
+
+import inspect
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from sparkgap.core import locations, torch_private
+
+
+class Limit(NamedTuple):
+    """What one operation allows."""
+
+    operator: str
+    noun: str
+    low: int
+    end: int
+    location: str | None
+
+
+class Check(NamedTuple):
+    limits: Sequence[Limit]
+    extremes: Tensor
+    """The lowest and the highest index for each limit, in one vector."""
+
+
+class _Use(NamedTuple):
+    indices: Tensor
+    end: int
+    low: int = 0
+    ignored: int | None = None
+
+
+pending: list[Check] = []
+"""The checks that no download has carried yet, oldest first."""
+_collected: list[Check] | None = None
+
+_TORCH, _ENGINES = os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+@contextmanager
+def collecting() -> Iterator[list[Check]]:
+    """Keep the checks of the block apart, as its operations will not run as they stand."""
+    global _collected
+    previous, _collected = _collected, []
+    try:
+        yield _collected
+    finally:
+        _collected = previous
+
+
+def add(check: Check) -> None:
+    (pending if _collected is None else _collected).append(check)
+
+
+def judge(checks: Sequence[Check], values: Sequence[Tensor]) -> None:
+    """Take the host's copies of the checks' extremes. An error is raised once, so that teardown can read again."""
+    done = set(map(id, checks))
+    pending[:] = [check for check in pending if id(check) not in done]
+    for check, value in zip(checks, values, strict=True):
+        numbers = value.tolist()
+        for limit, lowest, highest in zip(check.limits, numbers[::2], numbers[1::2], strict=True):
+            if problem := _problem(limit, lowest, highest):
+                pending.clear()
+                raise IndexError(
+                    f"{problem} The device reports this late, so results and weights since that step are not "
+                    "valid. Correct the data or the size, and resume from a checkpoint."
+                )
+
+
+def _problem(limit: Limit, lowest: int, highest: int) -> str | None:
+    if limit.low <= lowest and highest < limit.end:
+        return None
+    return (
+        f"{limit.noun} {highest if highest >= limit.end else lowest} is out of range in {limit.operator}"
+        f"{f' at {limit.location}' if limit.location else ''}, which takes {limit.low} to {limit.end - 1}."
+    )
+
+
+def _size(tensor: Tensor, dim: int) -> int:
+    return tensor.shape[dim] if tensor.dim() else 1
+
+
+def _labels(x: Tensor, target: Tensor, weight: Any = None, reduction: Any = 1, ignored: int = -100, *_: Any) -> Any:
+    return [_Use(target, _size(x, 1 if x.dim() > 1 else 0), ignored=ignored)]
+
+
+def _margin_labels(low: int, x: Tensor, target: Tensor, *_: Any) -> Any:
+    return [_Use(target, _size(x, -1), low)]
+
+
+def _rows(weight: Tensor, indices: Tensor, *_: Any) -> Any:
+    return [_Use(indices, len(weight))]
+
+
+def _along(x: Tensor, dim: int, index: Tensor, *_: Any) -> Any:
+    return [_Use(index, _size(x, dim))]
+
+
+def _from_either_end(x: Tensor, dim: int, index: Tensor, *_: Any) -> Any:
+    return [_Use(index, _size(x, dim), -_size(x, dim))]
+
+
+def _from_the_start(x: Tensor, dim: int, index: Tensor, *others: Any) -> tuple[Any, ...]:
+    """torch_xla's `index_fill` skips a negative index."""
+    return x, dim, torch.where(index < 0, index + _size(x, dim), index), *others
+
+
+def _flat(x: Tensor, index: Tensor, *_: Any) -> Any:
+    return [_Use(index, x.numel(), -x.numel())]
+
+
+def _subscripts(x: Tensor, indices: Sequence[Tensor | None], *_: Any) -> Any:
+    uses, dim = [], 0
+    for index in indices:
+        is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
+        if index is not None and not is_mask:
+            uses += _from_either_end(x, dim, index)
+        dim += index.dim() if index is not None and is_mask else 1
+    return uses
+
+
+def _both(*names: str) -> list[str]:
+    """With the forms that work in place."""
+    return [*names, *(re.sub(r"^\w+", r"\g<0>_", name) for name in names)]
+
+
+_SCATTERS = ("scatter.src", "scatter.value", "scatter.reduce", "scatter.value_reduce", "scatter_add")
+_OPERATORS: list[tuple[str, Callable[..., list[_Use]], list[str]]] = [
+    ("Label", _labels, ["cross_entropy_loss", "nll_loss_nd", "nll_loss", "nll_loss2d"]),
+    ("Label", partial(_margin_labels, 0), ["multi_margin_loss"]),
+    ("Label", partial(_margin_labels, -1), ["multilabel_margin_loss"]),
+    ("Label", lambda labels, classes=-1: [_Use(labels, classes)] if classes > 0 else [], ["one_hot"]),
+    ("Index", _rows, ["embedding", "embedding_bag", "embedding_bag.padding_idx"]),
+    ("Index", _along, ["index_select", "gather", *_both(*_SCATTERS, "scatter_reduce.two", "index_add", "index_copy")]),
+    ("Index", _from_either_end, _both("index_fill.int_Scalar", "index_fill.int_Tensor")),
+    ("Index", _flat, ["take", *_both("put")]),
+    ("Index", _subscripts, ["index.Tensor", *_both("index_put")]),
+]
+_KNOWN_AS = {"cross_entropy_loss": "cross_entropy", "nll_loss_nd": "nll_loss", "index": "tensor indexing"}
+
+
+def check_indices(library: torch.library.Library) -> None:
+    for noun, uses, names in _OPERATORS:
+        for name in names:
+            library.impl(name, _checking(name, noun, uses), "AutogradXLA", with_keyset=True, allow_override=True)
+
+
+def _checking(name: str, noun: str, uses: Callable[..., list[_Use]]) -> Callable[..., Any]:
+    kernel = torch_private.kernel_in_force(name, "AutogradXLA")
+    operator = name.partition(".")[0]
+
+    def checked(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        given = _from_the_start(*args) if uses is _from_either_end else args
+        # A backward pass uses the indices of its forward pass. Dynamo's stand-ins are not lazy, and have no values.
+        if not torch_private.is_lazy(args[0]) or torch_private.is_in_backward() or not (frames := _callers()):
+            return kernel(keys, *given, **kwargs)
+        # The check comes first, so that an operator which runs on the host carries it in its own download.
+        location, checks = locations.innermost(frames), pending if _collected is None else _collected
+        count = len(checks)
+        try:
+            for use in uses(*args):
+                if use.indices.numel() and not use.indices.is_floating_point():
+                    _record(Limit(_KNOWN_AS.get(operator, operator), noun, use.low, use.end, location), use)
+            return kernel(keys, *given, **kwargs)
+        except Exception:
+            del checks[count:]
+            raise
+
+    return checked
+
+
+def _record(limit: Limit, use: _Use) -> None:
+    indices = use.indices.long()
+    if use.ignored is not None:
+        indices = indices.masked_fill(indices == use.ignored, 0)
+    extremes = torch.stack([indices.min(), indices.max()])
+    if not extremes.is_cpu:
+        add(Check([limit], extremes))
+    elif problem := _problem(limit, *extremes.tolist()):
+        raise IndexError(problem)
+
+
+def _callers() -> list[locations.Frame]:
+    """The stack behind an operation, outermost first. It is empty within another kernel, whose indices are its own."""
+    frame = inspect.currentframe()
+    frame = frame and frame.f_back and frame.f_back.f_back
+    frames: list[locations.Frame] = []
+    while frame:
+        file = frame.f_code.co_filename
+        if frame.f_code is fx.Interpreter.run_node.__code__:  # A recorded step's own stack is in its graph.
+            lines = re.findall(r'File "(.+)", line (\d+)', frame.f_locals["n"].stack_trace or "")
+            return [(__file__, None), *((path, int(line)) for path, line in lines), *reversed(frames)]
+        if not frames and file.startswith(_ENGINES):
+            return []
+        if not file.startswith(_TORCH):
+            frames.append((file, frame.f_lineno))
+        frame = frame.f_back
+    return frames[::-1]
