@@ -25,6 +25,8 @@ class Limit(NamedTuple):
     low: int
     end: int
     location: str | None
+    complaint: str = ""
+    """What to say in place of the range."""
 
 
 class Check(NamedTuple):
@@ -80,6 +82,8 @@ def judge(checks: Sequence[Check], values: Sequence[Tensor]) -> None:
 def _problem(limit: Limit, lowest: int, highest: int) -> str | None:
     if limit.low <= lowest and highest < limit.end:
         return None
+    if limit.complaint:
+        return f"{limit.operator}{f' at {limit.location}' if limit.location else ''} {limit.complaint}"
     return (
         f"{limit.noun} {highest if highest >= limit.end else lowest} is out of range in {limit.operator}"
         f"{f' at {limit.location}' if limit.location else ''}, which takes {limit.low} to {limit.end - 1}."
@@ -162,7 +166,7 @@ def _checking(name: str, noun: str, uses: Callable[..., list[_Use]]) -> Callable
     def checked(keys: Any, *args: Any, **kwargs: Any) -> Any:
         given = _from_the_start(*args) if uses is _from_either_end else args
         # A backward pass uses the indices of its forward pass. Dynamo's stand-ins are not lazy, and have no values.
-        if not torch_private.is_lazy(args[0]) or torch_private.is_in_backward() or not (frames := _callers()):
+        if not torch_private.is_lazy(args[0]) or torch_private.is_in_backward() or not (frames := callers()):
             return kernel(keys, *given, **kwargs)
         # The check comes first, so that an operator which runs on the host carries it in its own download.
         location, checks = locations.innermost(frames), pending if _collected is None else _collected
@@ -190,7 +194,7 @@ def _record(limit: Limit, use: _Use) -> None:
         raise IndexError(problem)
 
 
-def _callers() -> list[locations.Frame]:
+def callers(within_kernel: bool = False) -> list[locations.Frame]:
     """The stack behind an operation, outermost first. It is empty within another kernel, whose indices are its own."""
     frame = inspect.currentframe()
     frame = frame and frame.f_back and frame.f_back.f_back
@@ -200,7 +204,7 @@ def _callers() -> list[locations.Frame]:
         if frame.f_code is fx.Interpreter.run_node.__code__:  # A recorded step's own stack is in its graph.
             lines = re.findall(r'File "(.+)", line (\d+)', frame.f_locals["n"].stack_trace or "")
             return [(__file__, None), *((path, int(line)) for path, line in lines), *reversed(frames)]
-        if not frames and file.startswith(_ENGINES):
+        if not (frames or within_kernel) and file.startswith(_ENGINES):
             return []
         if not file.startswith(_TORCH):
             frames.append((file, frame.f_lineno))

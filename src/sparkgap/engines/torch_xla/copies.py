@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparkgap.engines import host
 from sparkgap.engines.torch_xla import private, reads
 
 
@@ -33,6 +34,10 @@ def separate_copies(library: torch.library.Library) -> None:
 
     def to_copy(keys: Any, source: Tensor, **options: Any) -> Any:
         stays = source.device.type == (options.get("device") or source.device).type == "xla"
+        if (options.get("dtype") or source.dtype) == torch.complex32:
+            raise NotImplementedError(
+                host.refusal(torch.ops.aten._to_copy.default, "cannot make complex32 on XLA. Use complex64.")
+            )
         if stays and options.get("dtype") in (None, source.dtype):
             source = torch.view_copy(source, source.shape)
         elif source.device.type == "xla" and not stays:

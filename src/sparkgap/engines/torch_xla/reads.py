@@ -47,6 +47,9 @@ def download(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 def _fetch(tensors: Sequence[Tensor], checks: Sequence[bounds.Check]) -> list[Tensor]:
     """One transfer, which carries those of `checks` that need no program of their own."""
+    if any(wide := [tensor.dtype == torch.complex128 for tensor in tensors]):  # A transfer drops their imaginary parts.
+        parts = _fetch([torch.view_as_real_copy(t) if w else t for t, w in zip(tensors, wide, strict=True)], checks)
+        return [torch.view_as_complex(part) if w else part for part, w in zip(parts, wide, strict=True)]
     failures.wait()
     failures.refuse_lost(tensors)
     needs_program = bool(private.graphs.uncomputed(tensors))

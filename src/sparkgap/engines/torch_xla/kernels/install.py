@@ -2,19 +2,19 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from sparkgap.core import torch_private
-from sparkgap.engines.torch_xla.kernels import convolutions, lowerings, repairs, resizing
+from sparkgap.engines.torch_xla.kernels import autocast, convolutions, guard, lowerings, repairs, resizing, sparse
 
 
 @contextmanager
 def corrected_kernels(on_host: bool, on_mesh: bool) -> Iterator[None]:
-    with torch_private.scoped_kernels() as library:
+    with torch_private.scoped_kernels() as library, ExitStack() as stack:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
             library.impl("batch_norm", _batch_norm, "AutogradXLA")
@@ -27,6 +27,9 @@ def corrected_kernels(on_host: bool, on_mesh: bool) -> Iterator[None]:
             elif on_host:
                 lowerings.column_sums_as_products(library)
                 convolutions.convolutions_as_products(library)
+            autocast.autocast_as_on_cpu(library)
+            stack.enter_context(sparse.refusing_sparse_tensors(library))
+            guard.guard_operators(library)
         yield
 
 

@@ -52,7 +52,7 @@ def column_sums_as_products(library: torch.library.Library) -> None:
         product = stock.call_boxed(keys, torch.mm(halves, torch.view_copy(x, [rows, -1])), [0], False)
         return torch.view_copy(product, [*[1] * (leading * keepdim), *kept])
 
-    library.impl("sum.dim_IntList", total, "XLA", with_keyset=True)
+    library.impl("sum.dim_IntList", total, "XLA", with_keyset=True, allow_override=True)
 
 
 def layer_norm_by_rows(library: torch.library.Library) -> None:

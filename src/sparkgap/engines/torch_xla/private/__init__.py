@@ -2,6 +2,6 @@
 
 from torch_xla import runtime
 
-from sparkgap.engines.torch_xla.private import chips, graphs, spmd
+from sparkgap.engines.torch_xla.private import chips, graphs, lowering, spmd
 
-__all__ = ["chips", "graphs", "runtime", "spmd"]
+__all__ = ["chips", "graphs", "lowering", "runtime", "spmd"]

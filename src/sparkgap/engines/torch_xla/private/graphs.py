@@ -1,6 +1,7 @@
 """Lazy graphs, their programs and their counters."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from itertools import compress
@@ -15,6 +16,7 @@ from torch_xla.debug import metrics
 
 from sparkgap.core import torch_private
 from sparkgap.core.environment import variable
+from sparkgap.engines import host
 
 _C = torch_xla._XLAC
 _is_spmd = torch_xla.runtime.is_spmd
@@ -58,7 +60,7 @@ def compile_times(count: int) -> list[float]:
 def cpu_operators() -> dict[str, int]:
     """Count the operators that torch_xla has computed on the host. Reading a scalar is not one."""
     names = set(metrics.executed_fallback_ops()) - {"aten::_local_scalar_dense"}
-    return {name: metrics.counter_value(name) or 0 for name in sorted(names)}
+    return dict(Counter({name: metrics.counter_value(name) or 0 for name in sorted(names)}) + host.computed)
 
 
 def host_operations() -> dict[str, int]:
@@ -78,7 +80,9 @@ def matmul_precision(name: str) -> Iterator[None]:
 
 
 def upload(tensors: Sequence[Tensor], device: torch.device, shardings: Sequence[Any] | None = None) -> list[Tensor]:
-    return list(_C._xla_tensors_from_aten(tensors, [str(device)] * len(tensors), shardings))
+    copies = _C._xla_tensors_from_aten(tensors, [str(device)] * len(tensors), shardings)
+    # That function takes uint16 for int16, and the wider ones likewise.
+    return [copy if copy.dtype == each.dtype else each.to(device) for copy, each in zip(copies, tensors, strict=True)]
 
 
 def wait_for_launches(tensors: Sequence[Tensor]) -> None:

@@ -1,0 +1,91 @@
+"""The private names of torch's dispatcher and of its decompositions."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import decomposition_table
+from torch._ops import OpOverload as Operator
+from torch.utils._pytree import tree_map_only
+
+__all__ = ["Operator"]
+_C: Any = torch._C
+
+
+def named(name: str) -> Operator:
+    """The operator with a name such as "sum" or "sum.dim_IntList"."""
+    packet, _, overload = name.partition(".")
+    operator: Operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
+    return operator
+
+
+def with_kernel(key: str) -> list[str]:
+    """The names of the operators that have a kernel for this very key."""
+    names = _C._dispatch_get_registrations_for_dispatch_key(key)
+    return sorted(name.removeprefix("aten::") for name in names if name.startswith("aten::"))
+
+
+def tensor_parameters(operator: Operator) -> dict[int, str]:
+    """The names of the positional parameters that take one tensor, by position."""
+    parameters = enumerate(operator._schema.arguments)
+    return {index: each.name for index, each in parameters if str(each.type) == "Tensor" and not each.kwarg_only}
+
+
+def is_mutating(operator: Operator) -> bool:
+    return bool(operator._schema.is_mutable)
+
+
+def written(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The arguments that a call declares to change."""
+    parameters = operator._schema.arguments
+    given = {each.name: value for each, value in zip(parameters, args, strict=False)} | kwargs
+    return [given[each.name] for each in parameters if each.alias_info and each.alias_info.is_write]
+
+
+def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    return tree_map_only(Tensor, function, tree)
+
+
+@contextmanager
+def fallback(function: Callable[..., Any], keys: Sequence[str], also: Sequence[str]) -> Iterator[None]:
+    """In the block, `function` stands in for the kernels that these keys lack, and for those in `also`."""
+    scoped = torch.library._scoped_library
+    with scoped("_", "IMPL") as everything, scoped("aten", "IMPL") as library:
+        for key in [getattr(_C.DispatchKey, name) for name in keys]:  # Not all keys can be given by name.
+            everything.fallback(function, key)
+            for name in also:
+                library.m.impl(name, key, partial(function, named(name)), False)
+        yield
+
+
+def composite(operator: Operator) -> Callable[..., Any]:
+    """The definition in terms of other operators that torch itself uses on the CPU."""
+    return lambda *args, **kwargs: operator._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def decomposition(operator: Operator) -> Callable[..., Any]:
+    """torch's reference in Python, as a kernel for a lazy device."""
+    return with_views(decomposition_table[operator])
+
+
+def with_views(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Let a function use views and work in place within a lazy device's kernel, which runs below functionalization."""
+
+    def unwrap(tensor: Tensor) -> Tensor:
+        if not torch._is_functional_tensor(tensor):
+            return tensor
+        torch._sync(tensor)
+        return torch._from_functional_tensor(tensor)
+
+    def wrap(tensor: Tensor) -> Tensor:
+        return tensor if tensor.is_cpu or torch._is_functional_tensor(tensor) else torch._to_functional_tensor(tensor)
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        with _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.Functionalize, False):
+            args, kwargs = map_tensors(wrap, (args, kwargs))
+            return map_tensors(unwrap, function(*args, **kwargs))
+
+    return kernel

@@ -1,0 +1,41 @@
+"""The two ways out for an operator that a device gets wrong: compute it on the host, or refuse it in words."""
+
+import traceback
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparkgap.core import locations, torch_operators
+from sparkgap.core.torch_operators import Operator
+from sparkgap.core.torch_private import tree_leaves
+
+computed: Counter[str] = Counter()
+"""How often this process has sent each operator to the host."""
+
+
+def compute(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
+    """Give the CPU's result, or its error. Above autograd, gradients flow through the copies."""
+    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    device = next((tensor.device for tensor in tensors if not tensor.is_cpu), kwargs.get("device"))
+    computed[operator.name()] += 1
+    copies = {id(tensor): tensor.cpu() for tensor in tensors}
+    on_host = torch_operators.map_tensors(lambda tensor: copies[id(tensor)], (args, kwargs))
+    options = on_host[1] | ({"device": torch.device("cpu")} if "device" in kwargs else {})
+    kind = device.type if device else "cpu"
+    with torch.autocast("cpu", torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), cache_enabled=False):
+        result = operator(*on_host[0], **options)
+    changed = {id(copies[id(tensor)]): tensor for tensor in torch_operators.written(operator, args, kwargs)}
+    for tensor in changed.values():
+        value = copies[id(tensor)]
+        (tensor if tensor.shape == value.shape else tensor.resize_(value.shape)).copy_(value)
+    return torch_operators.map_tensors(
+        lambda part: changed[id(part)] if id(part) in changed else part.to(device), result
+    )
+
+
+def refusal(operator: Operator, problem: str) -> str:
+    """The text of an error, with the operator and the user's line."""
+    line = locations.innermost((frame.f_code.co_filename, n) for frame, n in reversed(list(traceback.walk_stack(None))))
+    return f"{operator.name()}{f' at {line}' if line else ''} {problem}"

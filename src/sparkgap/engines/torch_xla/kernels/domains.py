@@ -1,0 +1,48 @@
+"""Values on which the CPU raises. The device looks for them, and the error comes with the next download."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparkgap.core import locations
+from sparkgap.engines.torch_xla import bounds
+
+Domain = tuple[str, Callable[..., Any]]
+"""A complaint, and a function of a call's arguments that marks the bad elements, or returns None."""
+
+
+def _zero_divisors(x: Any, y: Any, rounding_mode: str | None = "floor") -> Tensor | None:
+    dtype = torch.result_type(x, y)
+    if dtype.is_floating_point or dtype.is_complex or rounding_mode is None:
+        return None
+    return y == 0 if isinstance(y, Tensor) else None if y else torch.ones_like(x)
+
+
+def _improbable(*values: Tensor) -> Tensor:
+    return torch.stack([~((value >= 0) & (value <= 1)).all() for value in values])
+
+
+def _no_distribution(weights: Tensor, *_: Any, **__: Any) -> Tensor:
+    return ~((weights >= 0) & (weights < torch.inf)).all(-1) | (weights.sum(-1) <= 0)
+
+
+_PROBABILITY = "got a probability that is NaN or outside 0 to 1."
+DOMAINS: dict[str, Domain] = {
+    # sparkgap computes a remainder by `fmod`.
+    **dict.fromkeys(
+        ("floor_divide", "div.Tensor_mode", "fmod.Tensor"), ("divided an integer by zero.", _zero_divisors)
+    ),
+    "binary_cross_entropy": (_PROBABILITY, lambda x, target, *_: _improbable(x, target)),
+    "bernoulli": (_PROBABILITY, lambda p, **_: _improbable(p)),
+    "bernoulli_.Tensor": (_PROBABILITY, lambda x, p, **_: _improbable(p)),
+    "multinomial": ("got weights that are negative, not finite or all zero.", _no_distribution),
+}
+
+
+def check(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    complaint, find = DOMAINS[name]
+    if (bad := find(*args, **kwargs)) is not None and not bad.is_cpu:
+        limit = bounds.Limit(name, "", 0, 1, locations.innermost(bounds.callers(within_kernel=True)), complaint)
+        bounds.add(bounds.Check([limit], torch.stack([bad.any().long()] * 2)))
