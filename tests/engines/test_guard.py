@@ -117,3 +117,7 @@ def test_large_integers_are_divided_exactly(runtime, mode):
 def test_unsigned_batches_keep_their_dtype(runtime):
     tokens = torch.tensor([50_000, 3]).to(torch.uint16)
     assert runtime.upload([tokens])[0].cpu().tolist() == [50_000, 3]
+
+
+def test_an_operator_that_the_device_lacks_takes_a_number(same_on_both):
+    same_on_both(lambda x: x.copysign(-2.0), [5])

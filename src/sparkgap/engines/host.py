@@ -2,6 +2,7 @@
 
 import traceback
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,13 +20,13 @@ def compute(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
     """Give the CPU's result, or its error. Above autograd, gradients flow through the copies."""
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
     device = next((tensor.device for tensor in tensors if not tensor.is_cpu), kwargs.get("device"))
-    computed[operator.name()] += 1
     copies = {id(tensor): tensor.cpu() for tensor in tensors}
     on_host = torch_operators.map_tensors(lambda tensor: copies[id(tensor)], (args, kwargs))
     options = on_host[1] | ({"device": torch.device("cpu")} if "device" in kwargs else {})
     kind = device.type if device else "cpu"
     with torch.autocast("cpu", torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), cache_enabled=False):
         result = operator(*on_host[0], **options)
+    computed[operator.name()] += 1
     changed = {id(copies[id(tensor)]): tensor for tensor in torch_operators.written(operator, args, kwargs)}
     for tensor in changed.values():
         value = copies[id(tensor)]
@@ -33,6 +34,17 @@ def compute(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
     return torch_operators.map_tensors(
         lambda part: changed[id(part)] if id(part) in changed else part.to(device), result
     )
+
+
+def without_numbers(operands: Sequence[Any]) -> list[Any]:
+    """A number in a tensor's place reaches a kernel in Python as a number, but can be passed on only as a tensor."""
+    first = next((each for each in operands if isinstance(each, Tensor)), None)
+    return [
+        torch.full((), each, dtype=torch.result_type(first, each), device="cpu")
+        if first is not None and isinstance(each, int | float | complex)
+        else each
+        for each in operands
+    ]
 
 
 def refusal(operator: Operator, problem: str) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparkgap.engines import host
 from sparkgap.engines.torch_xla import bounds, failures, keys, private
 
 listeners: list[Callable[[], None]] = []
@@ -92,6 +93,7 @@ def intercept_reads(library: torch.library.Library) -> None:
         return copy.call_boxed(keyset, target, source, non_blocking)
 
     def to_cpu(tensors: Sequence[Tensor]) -> list[Tensor]:
+        tensors = host.without_numbers(tensors)
         values = iter(download([tensor for tensor in tensors if tensor is not None and tensor.device.type == "xla"]))
         return [next(values) if tensor is not None and tensor.device.type == "xla" else tensor for tensor in tensors]
 
