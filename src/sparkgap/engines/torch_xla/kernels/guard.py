@@ -135,6 +135,8 @@ class _Guard:
         tensor, values = next(args[index] for index in self._operands if index not in numbers), list(args)
         for index in numbers:
             dtype = torch.result_type(tensor, args[index])
+            if dtype in _NARROW and not self._promotes:  # In place, the number need not be rounded.
+                dtype = torch.float32
             values[index] = torch.full((), args[index], dtype=dtype, device=tensor.device)
         return tuple(values)
 

@@ -66,6 +66,8 @@ GROWING_IN_PLACE = (
         for name in ("eq", "ne", "ge", "gt", "le", "lt", "clamp", "clamp_min", "clamp_max", "copysign")
     ),
     *(f"{name}_.Tensor" for name in ("floor_divide", "fmod", "remainder", "pow", "xlogy")),
+    *(f"bitwise_{name}_.Tensor" for name in ("and", "or", "xor", "left_shift", "right_shift")),
+    *("div_.Tensor", "gcd_", "lcm_"),
     *("div_.Tensor_mode", "atan2_", "heaviside_", "hypot_", "igamma_", "igammac_", "ldexp_", "nextafter_"),
 )
 """Overloads that would broadcast the tensor which they change, where the CPU raises."""
@@ -77,7 +79,7 @@ GUARDED_ABOVE_AUTOGRAD = (
     *("max_pool1d", "linalg_svdvals"),
     # Functionalization lets wrong arguments pass, or fails on right ones.
     *GROWING_IN_PLACE,
-    *("addbmm_", "addr_", "nan_to_num_", "polygamma_", *_WRONG_WHEN_FUNCTIONAL),
+    *("addbmm_", "addr_", "masked_scatter_", "nan_to_num_", "polygamma_", *_WRONG_WHEN_FUNCTIONAL),
     *(f"{name}.out" for name in ("amax", "amin", "aminmax", "complex", "gather", "multinomial")),
     # Only the user's own calls of these come this way.
     *("t_copy", "transpose_copy.int", "split_with_sizes_copy", "slice_scatter"),
@@ -144,6 +146,7 @@ ON_HOST: dict[str, Any] = {
     "as_strided_scatter": _is_scattered,
     "multinomial": lambda x, count, *_, **__: count <= 0,
     **dict.fromkeys(GROWING_IN_PLACE, _grows),
+    "masked_scatter_": lambda x, mask, _: _grows(x, mask),
     "addr_": lambda x, *_, **__: x.dim() != 2,
     "masked_scatter": lambda x, *_: x.dim() == 0,
     "_cdist_forward": lambda x, y, p, *_: p == 0,
