@@ -67,7 +67,8 @@ def expected(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     dtypes = {each.dtype for each in tensors} | {leaf for leaf in leaves if isinstance(leaf, torch.dtype)}
     is_tiny = bool(tensors) and (not tensors[0].numel() or all(each.dim() == 0 for each in tensors))
     is_usual = len(dtypes) == 1 and all(dtype.is_floating_point for dtype in dtypes)
-    with warnings.catch_warnings(), torch.random.fork_rng([], device_type="cpu"), torch.no_grad():
+    draws = torch.Tag.nondeterministic_seeded in operator.tags
+    with warnings.catch_warnings(), torch.random.fork_rng([], draws, device_type="cpu"), torch.no_grad():
         warnings.simplefilter("ignore")
         found = None if is_tiny else attempt(lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta"), "meta")
         if found is not None and is_usual:

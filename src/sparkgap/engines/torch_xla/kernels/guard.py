@@ -65,9 +65,8 @@ class _Guard:
         self._plans: dict[Hashable, _Plan] = {}
 
     def __call__(self, kernel: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self.key != "XLA" and not any(
-            map(torch_private.is_lazy, _tensors(args))
-        ):  # Dynamo's stand-ins come this way too.
+        # Dynamo's stand-ins come by the key above autograd too.
+        if self.key != "XLA" and not any(map(torch_private.is_lazy, _tensors(args))):
             return kernel(keys, *args, **kwargs)
         given = args
         if len(self._operands) > 1:

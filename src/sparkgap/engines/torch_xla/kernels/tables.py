@@ -1,6 +1,6 @@
 """Which of torch_xla's kernels get which remedy. `make test-operators` finds the entries.
 
-A name without a dot stands for all overloads, but where the table says otherwise.
+The tuples hold overloads. In the sets and in `ON_HOST`, a name without a dot stands for all overloads.
 """
 
 import math
