@@ -169,3 +169,29 @@ def test_plain_pytorch():
 def test_only_a_function_can_be_replayed():
     with pytest.raises(TypeError, match=r"got 3.*not replay\(step\(\)\)"):
         replay(3)
+
+
+def test_a_traced_update_is_reported_once(on_xla, caplog):  # noqa: F811
+    loop = Loop(on_xla(), torch.optim.RMSprop)
+    loop.run("zero_first", 3)
+    (note,) = loop.report.notes
+    assert "makes a RMSprop" in note.reason and note.location.startswith(f"{__file__}:")
+    assert sum("update is traced" in record.getMessage() for record in set(caplog.records)) == 1
+
+
+@pytest.mark.filterwarnings("error:.*is traced")
+@pytest.mark.parametrize("replayed", [True, False])
+def test_clipping_spreads_a_nan_norm_as_on_the_cpu(on_xla, replayed):  # noqa: F811
+    def journey(fabric):
+        loop = Loop(fabric)
+
+        def step(batch):
+            fabric.backward(loop.loss(batch) + loop.model.module[1].bias[0] * torch.nan)
+            return [fabric.clip_gradients(loop.model, loop.optimizer, max_norm=0.5, error_if_nonfinite=False)]
+
+        norm = (replay(step) if replayed else step)(fabric.to_device(next(iter(loader()))))
+        return norm, [parameter.grad for parameter in loop.model.parameters()]
+
+    expected = journey(L.Fabric(accelerator="cpu"))
+    assert all(grad.isnan().all() for grad in expected[1])
+    assert_same(journey(on_xla()), expected)

@@ -12,9 +12,6 @@ from unittest import mock
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils import _pytree
-
-tree_leaves = _pytree.tree_leaves
 
 announce_update: Callable[[Tensor], None] = torch._functionalize_commit_update  # type: ignore[attr-defined]
 """Tell the views of a lazy tensor that its value has changed."""

@@ -1,41 +1,106 @@
-"""Find the tensors in a batch."""
+"""The one walker over nested containers: mappings, sequences and dataclasses, and their subclasses.
 
+torch's pytree takes a subclass for a leaf, and Lightning's `apply_to_collection` calls its constructor, which drops
+attributes such as a state dict's `_metadata`. Dynamo traces `walk` and `children`, so they keep to simple Python.
+"""
+
+import copy
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections import UserDict, UserList, deque
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
 
-_LEAVES = frozenset({str, int, float, bool, bytes, type(None)})
+Items = dict[Any, Any]
+"""What a container holds, by key, position or field name."""
+
+_PLAIN = (Tensor, str, int, float, type(None))
+
+
+def children(value: Any) -> Items | None:
+    """None means that `value` is no container."""
+    if isinstance(value, _PLAIN):
+        return None
+    if isinstance(value, (list, tuple, deque, UserList)):
+        return dict(enumerate(value))
+    if isinstance(value, Mapping):
+        return dict(value.items())
+    if hasattr(type(value), "__dataclass_fields__"):
+        return {
+            field.name: getattr(value, field.name) for field in dataclasses.fields(value) if hasattr(value, field.name)
+        }
+    return None
+
+
+def rebuilt(value: Any, items: Items) -> Any:
+    """A container like `value` that holds `items`. Lists and dictionaries are always copied, others if they differ."""
+    kind = type(value)
+    if kind is dict:
+        return items
+    if kind is list or kind is tuple:
+        return kind(items.values())
+    old = children(value) or {}
+    changes = {key: item for key, item in items.items() if key not in old or old[key] is not item}
+    if not changes and len(old) == len(items) and not isinstance(value, (dict, list)):
+        return value
+    if isinstance(value, tuple):
+        return kind(*items.values()) if hasattr(value, "_fields") else kind(items.values())
+    if isinstance(value, Mapping) and not isinstance(value, (dict, UserDict)):  # A copy might share its items.
+        return kind(items)
+    result = copy.copy(value)
+    if isinstance(result, (dict, UserDict)):
+        for key in old.keys() - items.keys():
+            del result[key]
+        for key, item in changes.items():
+            result[key] = item
+    elif isinstance(result, (list, deque, UserList)):
+        result.clear()
+        result.extend(items.values())
+    else:
+        for name, item in changes.items():
+            object.__setattr__(result, name, item)  # It may be frozen.
+    return result
+
+
+def walk(
+    value: Any,
+    leaf: Callable[[Any], Any],
+    join: Callable[[Any, Items], Any] = rebuilt,
+    is_leaf: Callable[[Any], bool] | None = None,
+) -> Any:
+    """Pass each leaf through `leaf`, and each container, with the results for its items, through `join`."""
+    items = None if is_leaf is not None and is_leaf(value) else children(value)
+    if items is None:
+        return leaf(value)
+    return join(value, {key: walk(item, leaf, join, is_leaf) for key, item in items.items()})
+
+
+def leaves(value: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[Any]:
+    found: list[Any] = []
+    walk(value, found.append, lambda *_: None, is_leaf)
+    return found
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    """The tensors of `named_tensors`, found faster."""
-    if isinstance(value, Tensor):
-        return [value]
-    if type(value) in _LEAVES:
-        return []
-    if type(value) is dict:
-        return [tensor for item in value.values() for tensor in tensors_in(item)]
-    if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return [tensor for _, item in _children(value) for tensor in tensors_in(item)]
+    return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
 
 
-def named_tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
-    """Yield each tensor with the expression that reaches it."""
-    if isinstance(value, Tensor):
-        yield name, value
-    else:
-        for path, item in _children(value):
-            yield from named_tensors(item, name + path)
+def map_tensors(value: Any, function: Callable[[Tensor], Any]) -> Any:
+    return walk(value, lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf)
 
 
-def _children(value: Any) -> list[tuple[str, Any]]:
-    if isinstance(value, list | tuple):
-        return [(f"[{index}]", item) for index, item in enumerate(value)]
-    if isinstance(value, Mapping):
-        return [(f"[{key!r}]", item) for key, item in value.items()]
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return [(f".{field.name}", getattr(value, field.name, None)) for field in dataclasses.fields(value)]
-    return []
+def access(container: Any, key: Any) -> str:
+    """How Python code gets from a container to an item."""
+    return f"[{key!r}]" if hasattr(container, "__getitem__") else f".{key}"
+
+
+def named_leaves(
+    value: Any, spell: Callable[[Any, Any], str] = access, is_leaf: Callable[[Any], bool] | None = None
+) -> list[tuple[str, Any]]:
+    """Each leaf with the path that reaches it."""
+
+    def join(container: Any, items: Items) -> list[tuple[str, Any]]:
+        return [(spell(container, key) + path, leaf) for key, found in items.items() for path, leaf in found]
+
+    return walk(value, lambda leaf: [("", leaf)], join, is_leaf)

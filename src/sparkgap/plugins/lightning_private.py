@@ -450,11 +450,6 @@ def after_batch_transfer(module: LightningModule, batch: Any, dataloader_idx: in
     return module._call_batch_hook("on_after_batch_transfer", batch, dataloader_idx)
 
 
-def logged_tensors(trainer: Trainer) -> list[Tensor]:
-    """The running values of what the present loop has logged, but for metric objects."""
-    return [metric.value for metric in (trainer._results or {}).values() if metric.is_tensor]
-
-
 def fetch_step_values(trainer: Trainer, download: Callable[[Sequence[Tensor]], list[Tensor]]) -> None:
     """Fetch this step's progress-bar values together. Lightning reads each from the device, several times."""
     results = trainer._results

@@ -10,7 +10,7 @@ import torch
 from typing_extensions import override
 
 from sparkgap.engines.base import Runtime
-from sparkgap.replay.runner import Session, check_mode
+from sparkgap.replay.session import Session
 from sparkgap.report.record import Report
 from sparkgap.report.watch import Watch
 
@@ -31,7 +31,9 @@ class OnXLA(DeviceStrategy):
 
     def __init__(self, debug: bool, replay: bool | Literal["require"], **others: Any) -> None:
         self.debug = debug
-        self.replay = check_mode(replay)
+        self.replay = replay
+        if not isinstance(replay, bool) and replay != "require":
+            raise ValueError(f"replay={replay!r} is not valid. Pass True, False or 'require'.")
         self._report = Report()
         super().__init__(**others)
 
@@ -69,6 +71,7 @@ class OnXLA(DeviceStrategy):
     def _open(self) -> Runtime:
         runtime = self._start_runtime()
         watch = Watch(self._report, runtime, FOLDERS)
+        watch.say = rank_zero_info
         self._cleanup.enter_context(runtime.activated(self.debug, watch.note_host_read))
         self._session = self._for_this_run("_session", Session(runtime, watch, self.replay))
         self._cleanup.callback(self._session.release)

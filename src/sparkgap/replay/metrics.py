@@ -8,12 +8,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from lightning_utilities import apply_to_collection
-from torch import Tensor
 from torch.nn import Module
 from torchmetrics import Metric, MetricCollection
 
-from sparkgap.core.trees import tensors_in
+from sparkgap.core.trees import map_tensors, tensors_in
 from sparkgap.engines.base import Runtime
 from sparkgap.replay.capture.effects import Call
 
@@ -62,7 +60,7 @@ class HostMetrics:
         @functools.wraps(update)
         def fetch_and_update(*args: Any, **kwargs: Any) -> None:
             if not self._depth:
-                args, kwargs = apply_to_collection((args, kwargs), Tensor, lambda tensor: tensor.to(metric.device))
+                args, kwargs = map_tensors((args, kwargs), lambda tensor: tensor.to(metric.device))
             with self._nested():
                 update(*args, **kwargs)
 
@@ -73,7 +71,7 @@ class HostMetrics:
         def compute_and_lift() -> Any:
             with self._nested():
                 value = compute()
-            return value if self._depth else apply_to_collection(value, Tensor, lambda t: t.to(self._runtime.device))
+            return value if self._depth else map_tensors(value, lambda t: t.to(self._runtime.device))
 
         return compute_and_lift
 

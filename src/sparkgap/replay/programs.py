@@ -39,6 +39,7 @@ class Outcome:
     """The objective's value, without a graph."""
     grads: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     """Each tensor that got a gradient, with that gradient. `.grad` is not touched."""
+    has_updated: bool = False
 
 
 class _Fusion(NamedTuple):
@@ -49,7 +50,7 @@ class _Fusion(NamedTuple):
     clipping: Clipping | None
 
 
-class Engine:
+class Programs:
     """Compiles and runs programs. A method that raises Unreplayable has changed no tensor."""
 
     def __init__(self, runtime: Runtime, forward_context: Context, watch: Watch) -> None:
@@ -84,7 +85,7 @@ class Engine:
                 raise Unreplayable(f"trains a tensor with {hook.__name__} as a hook on its gradient")
         return learners
 
-    def replay(
+    def launch(
         self,
         recording: Recording,
         objective: Objective | None,
@@ -118,6 +119,7 @@ class Engine:
         if update:
             unpacked = self._unpack(update, grads[len(inputs) :], self._grad_packs.setdefault(key, {}))
             outcome.grads += zip(update.parameters, unpacked, strict=True)
+            outcome.has_updated = True
         return outcome
 
     def _unpack(self, update: Update, part_grads: Sequence[Tensor | None], packs: dict[int, Pack]) -> list[Tensor]:

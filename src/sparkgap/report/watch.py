@@ -20,6 +20,7 @@ class Watch:
         """`framework` holds the folders of the library that runs the loop, whose own host reads are not the user's."""
         self.report = report
         self.show_compiling: Callable[[], AbstractContextManager[None]] = nullcontext
+        self.say: Callable[[str], None] = lambda _: None
         self.cause = ""
         """Why the step that is running would compile."""
         self.slow_seconds = 0.0
@@ -53,6 +54,9 @@ class Watch:
 
     def settle_between_steps(self) -> None:
         self.settle("work that hooks left for the device" if self.cause else "work before the first step")
+
+    def count(self, replayed: bool, trains: bool) -> None:
+        vars(self.report)[f"{'replayed' if replayed else 'traced'}_{'' if trains else 'evaluation_'}steps"] += 1
 
     def note_host_read(self) -> None:
         if location := locations.caller(self._framework):

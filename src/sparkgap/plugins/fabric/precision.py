@@ -5,9 +5,10 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from lightning_utilities import apply_to_collection
 from torch.nn import Module
 from typing_extensions import override
+
+from sparkgap.core import trees
 
 from ..namespace import FOR_FABRIC, HalfPrecision
 from ..precision import DevicePrecision
@@ -60,11 +61,15 @@ class XLAPrecision(DevicePrecision):
 
 
 def _cast(value: Any, dtype: torch.dtype) -> Any:
-    if isinstance(value, torch.Tensor):
-        return value.to(dtype) if value.is_floating_point() else value
-    if isinstance(value, dict):
-        items = {key: _cast(item, dtype) for key, item in value.items()}
-        return items if type(value) is dict else type(value)(**items)
-    if type(value) in (list, tuple):
-        return type(value)([_cast(item, dtype) for item in value])
-    return apply_to_collection(value, torch.Tensor, _cast, dtype)
+    return trees.walk(
+        value, lambda x: x.to(dtype) if isinstance(x, torch.Tensor) and x.is_floating_point() else x, _join
+    )
+
+
+def _join(container: Any, items: trees.Items) -> Any:
+    """Dynamo cannot copy a dictionary of another class, such as the output of a Hugging Face model."""
+    return (
+        type(container)(**items)
+        if isinstance(container, dict) and type(container) is not dict
+        else trees.rebuilt(container, items)
+    )

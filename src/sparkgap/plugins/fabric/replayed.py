@@ -13,7 +13,7 @@ from sparkgap.core.trees import tensors_in
 from sparkgap.replay.capture import effects
 from sparkgap.replay.capture.effects import Call
 from sparkgap.replay.capture.policy import StandIn
-from sparkgap.replay.function import FunctionRunner, LoopPolicy
+from sparkgap.replay.function import FunctionStep, LoopPolicy
 from sparkgap.report.record import Report, Unreplayable
 
 from .. import lightning_private
@@ -32,17 +32,17 @@ class ReplayedStep(Generic[_P, _T]):
         functools.update_wrapper(self, function)
         self._function = function
         self._steps: FabricSteps | None = None
-        self._runner: _FabricRunner | None = None
+        self._step: _FabricStep | None = None
         self._own_strategy: SingleDeviceXLAStrategy | None = None
 
     def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _T:
         steps = None if torch.compiler.is_compiling() else self._find_steps(tensors_in((args, kwargs)))
         if steps is None or steps.is_in_step:
             return self._function(*args, **kwargs)
-        if self._runner is None or steps is not self._steps:
-            self._steps, self._runner = steps, _FabricRunner(steps, self._function)
+        if self._step is None or steps is not self._steps:
+            self._steps, self._step = steps, _FabricStep(steps, self._function)
         with steps.whole_step():
-            return self._runner(*args, **kwargs)
+            return self._step(*args, **kwargs)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Callable[..., _T]:
         return self if instance is None else functools.partial(self, instance)
@@ -99,9 +99,9 @@ class _FabricPolicy(LoopPolicy):
         return super().call(callee)
 
 
-class _FabricRunner(FunctionRunner):
+class _FabricStep(FunctionStep):
     def __init__(self, steps: FabricSteps, function: Callable[..., Any]) -> None:
-        super().__init__(steps.session, function, _FabricPolicy(), steps.updater)
+        super().__init__(steps.session, function, _FabricPolicy())
 
     def _loss_of(self, call: Call) -> Any:
         if not (isinstance(call.owner, Fabric) and call.name == "backward"):

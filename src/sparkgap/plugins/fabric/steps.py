@@ -1,6 +1,6 @@
 """Find the ends of steps in a loop that the user wrote, and cut the graph there."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
@@ -8,8 +8,9 @@ import torch
 from torch.optim import Optimizer
 
 from sparkgap.core import torch_private
-from sparkgap.replay.runner import Session
-from sparkgap.replay.update.updater import Updater, unfused
+from sparkgap.core.trees import tensors_in
+from sparkgap.replay.session import Session
+from sparkgap.replay.update.updater import unfused
 
 
 class FabricSteps:
@@ -19,7 +20,6 @@ class FabricSteps:
 
     def __init__(self, session: Session) -> None:
         self.session = session
-        self.updater = Updater(session.runtime, session.watch)
         self.is_in_step = False
         """Whether a function from `replay` is running, which marks the ends of its step by itself."""
         self._runtime = session.runtime
@@ -37,7 +37,6 @@ class FabricSteps:
 
     def release(self) -> None:
         self._active.remove(self)
-        self.updater.release()
 
     @contextmanager
     def whole_step(self) -> Iterator[None]:
@@ -67,8 +66,8 @@ class FabricSteps:
 
     def watch_for_backward(self, output: Any) -> None:
         # Overriding the strategy's `backward` instead would make Fabric refuse a plain `loss.backward()`.
-        for leaf in torch_private.tree_leaves(output):
-            if isinstance(leaf, torch.Tensor) and leaf.grad_fn:
+        for leaf in tensors_in(output):
+            if leaf.grad_fn:
                 leaf.register_hook(self._note_backward)
 
     def _note_backward(self, _: torch.Tensor) -> None:
@@ -82,20 +81,19 @@ class FabricSteps:
                 with unfused(optimizer):
                     result = plain_step()
             else:
-                self.updater.step(optimizer, replay=False)
+                self.session.updater.step(optimizer, replay=False, note=lambda _: None)  # All of such a step is traced.
                 result = None
             if not self.is_in_step:
-                parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
-                self._cut([parameter.grad for parameter in parameters if parameter.grad is not None])
-                self.session.watch.report.traced_steps += 1
+                self._cut()
+                self.session.watch.count(replayed=False, trains=True)
         finally:
             if not self.is_in_step:
                 self.session.interrupt.release()
         return result
 
-    def _cut(self, results: Sequence[torch.Tensor] = ()) -> None:
+    def _cut(self) -> None:
         self._step_is_over = False
-        self._runtime.cut_behind(results)
+        self._runtime.cut()
         self.session.watch.settle("a traced step")
 
 

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparkgap.core.trees import tensors_in
 from sparkgap.replay.capture import effects
 from sparkgap.replay.capture.effects import Call
 from sparkgap.replay.capture.policy import Policy, StandIn
 from sparkgap.replay.capture.recorder import Recording
-from sparkgap.replay.runner import Session, StepRunner
+from sparkgap.replay.session import Session
+from sparkgap.replay.step import Step
 from sparkgap.report.record import Unreplayable
 
 from .. import lightning_private
@@ -37,7 +37,7 @@ class _ModulePolicy(Policy):
         return super().attribute(owner, name)
 
 
-class ModuleSteps(StepRunner):
+class ModuleSteps(Step):
     """`self.log` gets host values, all of a step's in one transfer."""
 
     def __init__(
@@ -46,11 +46,6 @@ class ModuleSteps(StepRunner):
         self._trainer, self._module, self._hook = trainer, trainer.lightning_module, name
         super().__init__(session, self._module, name, _ModulePolicy(self._module), context)
         self._accepted: dict[str, dict[str, Any]] = {}
-        self._traced_results: list[Tensor] = []
-
-    def release(self) -> None:
-        self._traced_results.clear()
-        super().release()
 
     def _check_configuration(self) -> None:
         if "dataloader_iter" in self._parameters:
@@ -94,14 +89,8 @@ class ModuleSteps(StepRunner):
             self._module.log(name, value, **kwargs)
             self._accepted[name] = options
 
-    def _call_traced(self, step: Callable[[], Any]) -> Any:
-        output = step()
-        self._traced_results += tensors_in(output)
-        return output
-
-    def _finish_traced(self) -> None:
-        results, self._traced_results = self._traced_results, []
-        self._cut_traced([*results, *lightning_private.logged_tensors(self._trainer)])
+    def _end_traced(self) -> None:
+        super()._end_traced()
         lightning_private.fetch_step_values(self._trainer, self._runtime.download)
 
 
@@ -114,16 +103,10 @@ class EvaluationSteps(ModuleSteps):
         finally:
             self._session.interrupt.release()
 
-    def _launch(self, recording: Recording) -> Any:
-        self._engine.learners(recording, None)
-        self._engine.replay(recording, None)
-        self._report.replayed_evaluation_steps += 1
-        return self._perform(recording)
-
     def _trace(self, step: Callable[[], Any]) -> Any:
-        output = self._call_traced(step)
-        self._report.traced_evaluation_steps += 1
-        self._finish_traced()
+        output = step()
+        self._watch.count(replayed=False, trains=False)
+        self._end_traced()
         return output
 
 

@@ -21,14 +21,15 @@ from sparkgap.core.trees import tensors_in
 from sparkgap.replay.capture.effects import Call
 from sparkgap.replay.capture.recorder import Recording
 from sparkgap.replay.programs import Objective, Outcome
-from sparkgap.replay.runner import Session
+from sparkgap.replay.session import Session
+from sparkgap.replay.step import Intent
 from sparkgap.replay.update.clipping import Clipping
-from sparkgap.replay.update.optimizers import Update, check_known
-from sparkgap.replay.update.updater import Updater, unfused
-from sparkgap.report.record import Fallback, Unreplayable
+from sparkgap.replay.update.optimizers import check_known
+from sparkgap.replay.update.updater import unfused
+from sparkgap.report.record import Unreplayable
 
 from .. import lightning_private
-from ..namespace import Trainer, rank_zero_info
+from ..namespace import Trainer
 from . import hooks
 from .late_log import LateLog
 from .module_steps import ModuleSteps
@@ -40,8 +41,7 @@ class TrainingSteps(ModuleSteps):
     def __init__(self, session: Session, trainer: Trainer, strategy_class: type) -> None:
         super().__init__(session, trainer, "training_step", trainer.precision_plugin.train_step_context)
         self._strategy_class = strategy_class
-        self._updater = Updater(session.runtime, session.watch)
-        self._interrupt = session.interrupt
+        self._updater, self._interrupt = session.updater, session.interrupt
         self._late_log = LateLog(trainer)
         self._batch_is_counted = False
         self._replayed = False
@@ -59,7 +59,6 @@ class TrainingSteps(ModuleSteps):
                 yield self
         finally:
             self._outcome = None
-            self._updater.release()
             self.release()
 
     def forecast(self) -> list[Tensor]:
@@ -79,17 +78,16 @@ class TrainingSteps(ModuleSteps):
         """Hand over the gradients of a replayed step. Returns False if `loss` needs a real backward pass."""
         outcome = self._outcome
         if outcome is None or outcome.loss is not loss:
-            self._traced_results.append(loss)
             return False
         self._outcome = None
-        self._engine.accumulate(outcome.grads)
+        self._programs.accumulate(outcome.grads)
         return True
 
     def after_backward(self) -> None:
         if self._replayed or not self._module.automatic_optimization:
             return
         if lightning_private.is_accumulating(self._trainer):
-            self._finish_traced()
+            self._end_traced()
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any) -> Any:
         try:
@@ -97,7 +95,7 @@ class TrainingSteps(ModuleSteps):
             if hook := hooks.around_update(self._trainer):
                 raise Unreplayable("overrides optimizer_step", locations.definition(hook))
         except Unreplayable as cause:
-            self._note(cause)
+            self._note_update(cause)
             is_known = False
         else:
             is_known = not kwargs
@@ -113,7 +111,7 @@ class TrainingSteps(ModuleSteps):
             with unfused(optimizer):
                 plugin = self._trainer.precision_plugin
                 loss = plugin.optimizer_step(optimizer, self._module, closure_then_hold, **kwargs)
-            self._finish_traced()
+            self._end_traced()
         return loss
 
     def _step_known(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
@@ -128,11 +126,9 @@ class TrainingSteps(ModuleSteps):
                 return loss
             lightning_private.before_optimizer_step(self._module, optimizer)
         self._interrupt.hold()
-        if cause := self._updater.step(optimizer, replay=self._replayed):
-            self._note(cause)
-            self._replayed = False
+        self._replayed &= self._updater.step(optimizer, self._replayed, self._note_update)
         if not self._replayed:
-            self._finish_traced()
+            self._end_traced()
         return loss
 
     def end_batch(self, next_is_batch: Callable[[], bool]) -> None:
@@ -151,21 +147,27 @@ class TrainingSteps(ModuleSteps):
                 "Hooks from on_after_backward onwards do not stop replay.",
             )
 
-    def _launch(self, recording: Recording) -> Any:
-        objective = self._objective(recording)
-        learners = self._engine.learners(recording, objective)
-        update = self._fused_update(learners)
-        if update:
-            _drop_gradients(update.optimizer)  # Before the launch, to free their memory.
-        outcome = self._engine.replay(recording, objective, update, self._clipping())
+    def _intent(self, recording: Recording) -> Intent:
+        result, trainer = recording.result, self._trainer
+        if result is None or lightning_private.skips_backward(trainer):
+            return Intent()
+        loss = result.get("loss") if isinstance(result, Mapping) else result
+        objective = Objective(recording.position_of(loss), trainer.accumulate_grad_batches)
+        optimizer = self._fusable[0] if self._fusable and objective.divisor == 1 else None
+        if optimizer is None or "zero_grad" in vars(optimizer) or hooks.before_update(trainer, self._strategy_class):
+            return Intent(objective)
+        limit, by_norm = trainer.gradient_clip_val, trainer.gradient_clip_algorithm in (None, "norm")
+        return Intent(objective, optimizer, Clipping(by_norm, float(limit)) if limit and limit > 0 else None)
+
+    def _finish(self, recording: Recording, outcome: Outcome) -> Any:
         self._count(replayed=True)
         self._late_log.flush()  # The step before is logged while the device works on this one.
         self._perform_or_postpone(recording, outcome.loss)
         if outcome.loss is None:
             return recording.result
-        if update and self._fusable:
+        if outcome.has_updated and self._fusable:
             self._fusable[1].stop_after_step()
-            self._engine.accumulate(outcome.grads)
+            self._programs.accumulate(outcome.grads)
         else:
             self._outcome = outcome
         return lightning_private.FinishedStep(outcome.loss, recording.result)
@@ -190,62 +192,27 @@ class TrainingSteps(ModuleSteps):
         values = call.args[0].values() if type(call.args[0]) is dict else call.args[1:2]
         return bool(values) and all(isinstance(value, Tensor | float | int) for value in values)
 
-    def _objective(self, recording: Recording) -> Objective | None:
-        result = recording.result
-        if result is None or lightning_private.skips_backward(self._trainer):
-            return None
-        loss = result.get("loss") if isinstance(result, Mapping) else result
-        return Objective(recording.position_of(loss), self._trainer.accumulate_grad_batches)
-
-    def _fused_update(self, learners: Sequence[Tensor]) -> Update | None:
-        """Plan the update now if nothing can come between this point and it. The step's side effects are done."""
-        if self._fusable is None or not learners or self._trainer.accumulate_grad_batches != 1:
-            return None
-        optimizer, _ = self._fusable
-        if "zero_grad" in vars(optimizer) or hooks.before_update(self._trainer, self._strategy_class):
-            return None
-        try:
-            update = self._updater.planner.plan(optimizer, set(map(id, learners)))
-        except Unreplayable:
-            return None
-        return update if update.parameters else None
-
-    def _clipping(self) -> Clipping | None:
-        limit = self._trainer.gradient_clip_val
-        if not limit or limit < 0:
-            return None
-        return Clipping(by_norm=self._trainer.gradient_clip_algorithm in (None, "norm"), limit=float(limit))
-
     def _trace(self, step: Callable[[], Any]) -> Any:
         self._late_log.flush()
-        output = self._call_traced(step)
+        output = step()
         self._count(replayed=False)
         if output is None or not self._module.automatic_optimization:
-            self._finish_traced()
+            self._end_traced()
         return output
 
     def _count(self, replayed: bool) -> None:
         self._replayed = replayed
         if not self._batch_is_counted:  # An optimizer such as LBFGS runs the step many times in one batch.
             self._batch_is_counted = True
-            self._report.replayed_steps += replayed
-            self._report.traced_steps += not replayed
+            self._watch.count(replayed, trains=True)
 
-    def _note(self, cause: Unreplayable) -> None:
-        if not self._session.mode or not self._module.automatic_optimization:
-            return
-        note = Fallback(cause.reason, cause.location or locations.definition(self._module.configure_optimizers))
-        if note not in self._report.notes:
-            self._report.notes.append(note)
-            rank_zero_info(f"{note.location} {note.reason}, so the optimizer's update is traced at every step.")
+    def _note_update(self, cause: Unreplayable) -> None:
+        if self._module.automatic_optimization:
+            super()._note_update(cause)
+
+    def _origin_of_optimizer(self) -> str:
+        return locations.definition(self._module.configure_optimizers)
 
 
 def _grows_list(call: Call) -> bool:
     return type(call.owner) is list
-
-
-def _drop_gradients(optimizer: Optimizer) -> None:
-    """What `zero_grad` does, without its profiling and its guard against Dynamo, which take longer."""
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            parameter.grad = None

@@ -72,6 +72,7 @@ _READ_REMEDY = "Keep the value as a tensor; self.log takes tensors."
 _LATER_REMEDY = "A replayed step can log it, return it or append it; for a loss, use torchmetrics.functional."
 _KNOWN_BREAKS = (
     (r"a result that comes later|\bLater\b", "computes with the result of a metric", _LATER_REMEDY),
+    (r"an object that holds tensors", "hands tensors to a later call within an object", "Pass them in a dictionary."),
     (r"Tensor\.item\(\)|_local_scalar_dense", "reads a tensor with .item(), float() or the like", _READ_REMEDY),
     (r"tolist|\.numpy\(\)", "copies a tensor to the host", _READ_REMEDY),
     (r"Data-dependent (branch|assert|jump)", "branches on the value of a tensor", "Use torch.where, or a mask."),
@@ -145,7 +146,12 @@ class GuardedMethod:
         return described, self._read_at.get(name or "")
 
     def release(self) -> None:
+        """Dynamo keeps our callbacks for the life of the process, so they must not lead to the model."""
         torch._dynamo.reset_code(self._function.__code__)
+        backends = torch._dynamo.eval_frame.cached_backends
+        for key in [key for key, backend in backends.items() if backend == self._backend]:
+            del backends[key]
+        vars(self).clear()
 
     def _backend(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         self._interception.check(graph)

@@ -1,4 +1,4 @@
-"""Calls that a recorded step puts off until its tensors have values.
+"""Calls that a captured step puts off until its tensors have values.
 
 Dynamo traces the `*_later` functions in place of the calls that a `Policy` names, so they keep to simple Python.
 """
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from sparkgap.core.trees import tensors_in
+from sparkgap.core import trees
 from sparkgap.engines.base import Runtime
 
 _pending: list[tuple[Any, ...]] = []
@@ -79,22 +79,40 @@ def update_later(name: str, owner: Any, /, *args: Any, **kwargs: Any) -> None:
 def measure_later(name: str, owner: Any, /, *args: Any, **kwargs: Any) -> Later:
     """For a call that needs the very objects that it is given, and returns a value."""
     result = Later()
-    listed = tuple(
-        [list(arg) if isinstance(arg, GeneratorType) else arg for arg in args]
-    )  # Dynamo cannot keep a generator.
+    # Dynamo cannot keep a generator.
+    listed = tuple([list(arg) if isinstance(arg, GeneratorType) else arg for arg in args])
     _pending.append((owner, name, listed, kwargs, result))
     return result
 
 
+class _Held:
+    """What a container held. Dynamo cannot copy every kind, so that happens after the step."""
+
+    def __init__(self, container: Any, items: trees.Items) -> None:
+        self.container, self.items = container, items
+
+
 def _snapshot(value: Any) -> Any:
-    """The value at this line, whatever the step or the optimizer does to its tensors afterwards."""
-    if isinstance(value, Tensor):
-        return value.detach().clone()
-    if type(value) is dict:
-        return {key: _snapshot(item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)([_snapshot(item) for item in value])
-    return value
+    """The value at this line, whatever the step or the optimizer does to it afterwards."""
+    return trees.walk(value, _copy, _hold)
+
+
+def _copy(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return leaf.detach().clone()
+    if not isinstance(leaf, (str, int, float, type(None), Later)) and not callable(leaf):
+        for attribute in getattr(leaf, "__dict__", {}).values():
+            if isinstance(attribute, Tensor):
+                raise NotImplementedError("an object that holds tensors")
+    return leaf
+
+
+def _hold(container: Any, items: trees.Items) -> Any:
+    return trees.rebuilt(container, items) if type(container) in (dict, list, tuple) else _Held(container, items)
+
+
+def _unhold(leaf: Any) -> Any:
+    return trees.rebuilt(leaf.container, trees.walk(leaf.items, _unhold)) if type(leaf) is _Held else leaf
 
 
 def queue() -> list[tuple[Any, ...]]:
@@ -102,7 +120,10 @@ def queue() -> list[tuple[Any, ...]]:
 
 
 def take() -> list[Call]:
-    calls = [Call(*entry) for entry in _pending]
+    calls = [
+        Call(owner, name, _replace(args, _unhold), _replace(kwargs, _unhold), result)
+        for owner, name, args, kwargs, result in _pending
+    ]
     _pending.clear()
     return calls
 
@@ -112,12 +133,8 @@ def perform(
 ) -> None:
     """Make the calls in order. Those that `on_host` picks get host copies of their tensors, fetched together."""
     hosted = [call.owner is operator or call.owner is torch or on_host(call) for call in calls]
-    remote = [
-        tensor
-        for call, is_hosted in zip(calls, hosted, strict=True)
-        for tensor in (tensors_in((call.args, call.kwargs)) if is_hosted else ())
-        if not tensor.is_cpu
-    ]
+    given = [(call.args, call.kwargs) for call, is_hosted in zip(calls, hosted, strict=True) if is_hosted]
+    remote = [tensor for tensor in trees.tensors_in(given) if not tensor.is_cpu]
     copies = dict(zip(map(id, remote), runtime.download(remote), strict=True)) if remote else {}
 
     def host_value(leaf: Any) -> Any:
@@ -126,7 +143,7 @@ def perform(
     has_results = False
     for call, is_hosted in zip(calls, hosted, strict=True):
         if is_hosted:
-            call = call._replace(args=_replace(call.args, host_value), kwargs=_replace(call.kwargs, host_value))
+            call = call._replace(args=trees.walk(call.args, host_value), kwargs=trees.walk(call.kwargs, host_value))
         elif has_results:
             call = call._replace(args=resolve(call.args, runtime), kwargs=resolve(call.kwargs, runtime))
         value = make(call, is_hosted)
@@ -137,28 +154,22 @@ def perform(
 def resolve(value: Any, runtime: Runtime) -> Any:
     """Put the results of the calls, on the device, in the place of their stand-ins."""
 
-    def to_device(leaf: Any) -> Any:
-        return leaf.to(runtime.device) if isinstance(leaf, Tensor) else leaf
-
     def device_value(leaf: Any) -> Any:
-        if type(leaf) is not Later:
-            return leaf
-        result = leaf.value
-        return {key: to_device(item) for key, item in result.items()} if type(result) is dict else to_device(result)
+        return trees.map_tensors(leaf.value, lambda t: t.to(runtime.device)) if type(leaf) is Later else leaf
 
     return _replace(value, device_value)
 
 
 def _replace(value: Any, function: Callable[[Any], Any]) -> Any:
     """Lists and dictionaries change in place, as the step may have stored them elsewhere too."""
-    if isinstance(value, dict | list):
-        for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
-            if (new := _replace(item, function)) is not item:
-                value[key] = new
-        return value
-    if isinstance(value, tuple):
-        items = [_replace(item, function) for item in value]
-        if all(map(operator.is_, items, value)):
-            return value
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    return function(value)
+    return trees.walk(value, function, _refill)
+
+
+def _refill(container: Any, items: trees.Items) -> Any:
+    if not isinstance(container, dict | list):
+        is_same = type(container) is tuple and all(map(operator.is_, container, items.values()))
+        return container if is_same else trees.rebuilt(container, items)
+    for key, item in items.items():
+        if container[key] is not item:
+            container[key] = item
+    return container

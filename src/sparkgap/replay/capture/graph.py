@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from sparkgap.core.torch_private import storage_id, tree_leaves
+from sparkgap.core.torch_private import storage_id
+from sparkgap.core.trees import tensors_in
 from sparkgap.engines.base import HostRoundTrip, Runtime
 from sparkgap.replay.capture import dynamo
 from sparkgap.replay.capture.dynamo import example, node_location
@@ -129,7 +130,7 @@ class _Split:
         ):
             raise Unreplayable("uses a tensor that Dynamo treats as a constant", _first_use(node))
         value = example(node)
-        tensors = [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+        tensors = tensors_in(value)
         from_device = any(source in self._on_device for source in node.all_input_nodes)
         if not from_device and not any(map(self._is_device, tensors)):
             if node.all_input_nodes or tensors or isinstance(value, _SYMBOLS):
@@ -164,7 +165,7 @@ class _Split:
                 convert: Callable[[Any], Tensor] = torch.clone  # The host part may change the tensor later on.
             elif isinstance(value, torch.SymInt | torch.SymFloat) and lifts:
                 convert = _as_tensor
-            elif value is None or any(isinstance(leaf, Tensor) for leaf in tree_leaves(value)):
+            elif value is None or tensors_in(value):
                 raise Unreplayable("passes host data to the device in a form that is not known", node_location(node))
             else:
                 return _pin(value, node)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from sparkgap.core.trees import named_tensors
+from sparkgap.core.trees import named_leaves
 from sparkgap.report.record import Unreplayable
 
 QUIET_SIZES = 8
@@ -30,7 +30,8 @@ class Shapes:
 
     def add(self, key: Signature, arguments: Mapping[str, Any]) -> str:
         """Take new shapes, and describe them."""
-        tensors = [pair for name, value in arguments.items() for pair in named_tensors(value, name)]
+        found = [(name + path, leaf) for name, value in arguments.items() for path, leaf in named_leaves(value)]
+        tensors = [(name, leaf) for name, leaf in found if isinstance(leaf, Tensor)]
         if len(self._known) < _MAX_REMEMBERED:
             self._known.add(key)
             for name, tensor in tensors:

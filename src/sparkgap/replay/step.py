@@ -1,4 +1,4 @@
-"""Run a step: replayed where that is sound, and otherwise traced, with the reason."""
+"""One step, for Trainer and Fabric alike: capture, plan, launch and finish. Or else trace it, and say why."""
 
 import inspect
 import time
@@ -6,49 +6,35 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch.optim import Optimizer
 
 from sparkgap.core import locations
 from sparkgap.core.trees import tensors_in
-from sparkgap.engines.base import Runtime
 from sparkgap.replay.capture import effects, shapes
 from sparkgap.replay.capture.effects import Call
 from sparkgap.replay.capture.policy import Policy
 from sparkgap.replay.capture.recorder import Recorder, Recording
-from sparkgap.replay.metrics import HostMetrics
-from sparkgap.replay.programs import Engine
+from sparkgap.replay.programs import Objective, Outcome, Programs
+from sparkgap.replay.session import Session
+from sparkgap.replay.update.clipping import Clipping
+from sparkgap.replay.update.optimizers import Update
 from sparkgap.report.record import Fallback, Unreplayable
-from sparkgap.report.watch import Watch
-from sparkgap.state.interrupts import HeldInterrupt
-
-Mode = bool | Literal["require"]
 
 
-def check_mode(replay: Any) -> Mode:
-    if not isinstance(replay, bool) and replay != "require":
-        raise ValueError(f"replay={replay!r} is not valid. Pass True, False or 'require'.")
-    return replay
+class Intent(NamedTuple):
+    """What the loop around a step is about to do with it."""
+
+    objective: Objective | None = None
+    """What it will differentiate."""
+    optimizer: Optimizer | None = None
+    """The optimizer that will step next, on those gradients alone, with nothing but `clipping` in between."""
+    clipping: Clipping | None = None
 
 
-class Session:
-    """What all the steps of one run share."""
-
-    def __init__(self, runtime: Runtime, watch: Watch, mode: Mode) -> None:
-        self.runtime = runtime
-        self.watch = watch
-        self.mode = mode
-        self.metrics = HostMetrics(runtime)
-        self.interrupt = HeldInterrupt()
-
-    def release(self) -> None:
-        self.interrupt.release(deliver=False)
-        self.metrics.release()
-
-
-class StepRunner:
-    """Runs the method `name` of `owner`. A subclass says what launching a recording means."""
+class Step:
+    """Runs the method `name` of `owner`. A subclass tells the loop's intent, and hands the outcome back to it."""
 
     def __init__(
         self,
@@ -65,7 +51,7 @@ class StepRunner:
         self._name = getattr(self._function, "__name__", name)
         self._parameters = list(inspect.signature(self._function).parameters)
         self._recorder = Recorder(owner, name, self._parameters, policy, session.runtime, session.watch)
-        self._engine = Engine(session.runtime, context, session.watch)
+        self._programs = Programs(session.runtime, context, session.watch)
         self._shapes = shapes.Shapes()
         self._has_named_shape = False
         self._expected_compiles = 0
@@ -73,9 +59,10 @@ class StepRunner:
     def release(self) -> None:
         """Free device memory now, rather than when the garbage collector finds this object."""
         self._recorder.release()
-        self._engine.release()
+        self._programs.release()
 
     def run(self, args: Sequence[Any], kwargs: dict[str, Any], plain_step: Callable[[], Any]) -> Any:
+        """Ctrl-C waits from here on, until the caller releases `session.interrupt`."""
         batch = tensors_in((args, kwargs))
         key = shapes.signature(batch)
         self._watch.settle_between_steps()
@@ -92,25 +79,39 @@ class StepRunner:
             cause, step = error.fresh(), plain_step
         else:
             try:
-                return self._launch(recording)
+                intent = self._intent(recording)
+                update = self._plan(recording, intent)
+                outcome = self._programs.launch(recording, intent.objective, update, intent.clipping)
             except Unreplayable as error:
                 cause, step = error.fresh(), partial(self._trace_recording, recording)
                 if self._session.mode == "require":
-                    self._engine.abandon(recording)
+                    self._programs.abandon(recording)
             except BaseException:
-                self._engine.abandon(recording)
+                self._programs.abandon(recording)
                 raise
+            else:
+                return self._finish(recording, outcome)
         return self._fall_back(cause, step)
 
     def _check_configuration(self) -> None:
         """Raise Unreplayable for a cause that lies outside the step."""
 
-    def _launch(self, recording: Recording) -> Any:
-        """Start the recording's program, and return the step's result. Raises Unreplayable before anything has run."""
-        raise NotImplementedError
+    def _intent(self, recording: Recording) -> Intent:
+        """Raises Unreplayable."""
+        return Intent()
+
+    def _plan(self, recording: Recording, intent: Intent) -> Update | None:
+        """Check that the recording can be replayed, and return the update that joins its program, if one can."""
+        learners = self._programs.learners(recording, intent.objective)
+        return self._session.updater.to_fuse(intent.optimizer, learners) if intent.optimizer and learners else None
+
+    def _finish(self, recording: Recording, outcome: Outcome) -> Any:
+        """Count a step whose program has been launched, and return its result."""
+        self._watch.count(replayed=True, trains=outcome.loss is not None)
+        return self._perform(recording)
 
     def _trace(self, step: Callable[[], Any]) -> Any:
-        """Call `step` on lazy tensors, and count it."""
+        """Call `step` in the ordinary way, and count it."""
         raise NotImplementedError
 
     def _runs_on_host(self, call: Call) -> bool:
@@ -128,7 +129,7 @@ class StepRunner:
         return recording.result
 
     def _trace_recording(self, recording: Recording) -> Any:
-        self._engine.trace(recording)
+        self._programs.trace(recording)
         return self._perform(recording)
 
     def _fall_back(self, cause: Unreplayable, step: Callable[[], Any]) -> Any:
@@ -157,11 +158,11 @@ class StepRunner:
         self._watch.settle_between_steps()
         return self._trace(step)
 
-    def _cut_traced(self, results: Sequence[Tensor]) -> None:
+    def _end_traced(self) -> None:
         """End a traced graph. There is no telling whether it will compile, but the first ones of a shape do."""
         expects_compile, self._expected_compiles = self._expected_compiles > 0, max(0, self._expected_compiles - 1)
         with self._watch.show_compiling() if expects_compile else nullcontext():
-            self._runtime.cut_behind(results)
+            self._runtime.cut()
         self._watch.settle(self._watch.cause if expects_compile else f"{self._name} traced a graph that is new")
 
     def _notice_shapes(self, key: shapes.Signature, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
@@ -176,6 +177,16 @@ class StepRunner:
             self._has_named_shape = True
             self._report.notes.append(self._located(culprit))
             warnings.warn(str(self._report.notes[-1]), stacklevel=1)
+
+    def _note_update(self, cause: Unreplayable) -> None:
+        """Say once why the optimizer's update is not replayed."""
+        note = Fallback(cause.reason, cause.location or self._origin_of_optimizer())
+        if self._session.mode and note not in self._report.notes:
+            self._report.notes.append(note)
+            self._watch.say(f"{note.location} {note.reason}, so the optimizer's update is traced at every step.")
+
+    def _origin_of_optimizer(self) -> str:
+        return locations.definition(self._function)
 
     def _located(self, cause: Unreplayable) -> Fallback:
         return Fallback(cause.reason, cause.location or locations.definition(self._function), cause.remedy)

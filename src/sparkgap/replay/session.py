@@ -1,0 +1,23 @@
+"""What all the steps of one run share."""
+
+from sparkgap.engines.base import Runtime
+from sparkgap.replay.metrics import HostMetrics
+from sparkgap.replay.update.updater import Updater
+from sparkgap.report.watch import Watch
+from sparkgap.state.interrupts import HeldInterrupt
+
+
+class Session:
+    def __init__(self, runtime: Runtime, watch: Watch, mode: bool | str) -> None:
+        """`mode` is the strategy's `replay=`."""
+        self.runtime = runtime
+        self.watch = watch
+        self.mode = mode
+        self.metrics = HostMetrics(runtime)
+        self.updater = Updater(runtime, watch)
+        self.interrupt = HeldInterrupt()
+
+    def release(self) -> None:
+        self.interrupt.release(deliver=False)
+        self.metrics.release()
+        self.updater.release()
