@@ -1,4 +1,43 @@
 """sparkgap for `lightning.fabric`."""
 
-from sparkgap.plugins.fabric import *  # noqa: F403
-from sparkgap.plugins.fabric import __all__ as __all__
+from typing import TYPE_CHECKING
+
+from sparkgap import _lazily, register
+
+if TYPE_CHECKING:
+    from sparkgap.dry_run.call import preflight
+    from sparkgap.padding import PadToBuckets
+    from sparkgap.plugins.accelerator import HPUAccelerator, TorchTPUAccelerator, TPUAccelerator, XLAAccelerator
+    from sparkgap.plugins.checkpoint_io import XLACheckpointIO
+    from sparkgap.plugins.fabric.choices import auto_strategy
+    from sparkgap.plugins.fabric.eager import (
+        HPUDDPStrategy,
+        SingleHPUStrategy,
+        SingleTorchTPUStrategy,
+        TorchTPUDDPStrategy,
+    )
+    from sparkgap.plugins.fabric.precision import XLAPrecision
+    from sparkgap.plugins.fabric.replayed import replay
+    from sparkgap.plugins.fabric.xla import SingleDeviceXLAStrategy, XLAStrategy
+
+__all__ = [
+    "HPUAccelerator",
+    "HPUDDPStrategy",
+    "PadToBuckets",
+    "SingleDeviceXLAStrategy",
+    "SingleHPUStrategy",
+    "SingleTorchTPUStrategy",
+    "TPUAccelerator",
+    "TorchTPUAccelerator",
+    "TorchTPUDDPStrategy",
+    "XLAAccelerator",
+    "XLACheckpointIO",
+    "XLAPrecision",
+    "XLAStrategy",
+    "auto_strategy",
+    "preflight",
+    "register",
+    "replay",
+]
+
+__getattr__, __dir__ = _lazily(globals(), "sparkgap.plugins.fabric")

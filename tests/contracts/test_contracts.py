@@ -11,7 +11,7 @@ from harness import Counts, Net, assert_same, fit, trainer
 from torch import nn
 
 from sparkgap.core import torch_private
-from sparkgap.plugins import lightning_private
+from sparkgap.plugins.private import closures, launchers, loaders, logged, loops
 from sparkgap.replay.capture import dynamo
 from sparkgap.replay.capture.policy import Policy
 from sparkgap.report.record import Unreplayable
@@ -102,7 +102,7 @@ class TestLightning:
             def on_train_batch_end(self, outputs, batch, batch_idx):
                 value, hook = outputs["loss"], "on_train_batch_end"
                 if self.shortcut and batch_idx:
-                    assert lightning_private.log_again(self.trainer, hook, "twin", value, batch_idx + 1)
+                    assert logged.log_again(self.trainer, hook, "twin", value, batch_idx + 1)
                 else:
                     self.log("twin", value, on_epoch=True, batch_size=batch_idx + 1)
 
@@ -112,21 +112,21 @@ class TestLightning:
 
     def test_a_finished_step_is_not_divided_again(self):
         fitter, loss = trainer("cpu"), torch.tensor(6.0)
-        with lightning_private.accepting_finished_steps(fitter):
+        with closures.accepting_finished_steps(fitter):
             make = fitter.fit_loop.epoch_loop.automatic_optimization.output_result_cls.from_training_step_output
-            finished = make(lightning_private.FinishedStep(loss, {"loss": None, "extra": 1}), 3)
+            finished = make(closures.FinishedStep(loss, {"loss": None, "extra": 1}), 3)
             assert (finished.asdict(), make(loss, 3).loss) == ({"loss": loss, "extra": 1}, 2)
 
     def test_the_loop_state_that_replay_reads(self):
         class Probe(Net):
             def optimizer_step(self, epoch, batch_idx, optimizer, closure):
-                assert lightning_private.Stoppable(self.trainer, closure).is_plain
+                assert closures.Stoppable(self.trainer, closure).is_plain
                 optimizer.step(closure)
 
             def on_after_backward(self):
-                self.seen.append(lightning_private.is_accumulating(self.trainer))
-                assert not lightning_private.skips_backward(self.trainer)
-                assert lightning_private.transfer_hook_owner(self.trainer) is self
+                self.seen.append(loops.is_accumulating(self.trainer))
+                assert not closures.skips_backward(self.trainer)
+                assert loaders.transfer_hook_owner(self.trainer) is self
 
         seen = fit(Probe, "cpu", accumulate_grad_batches=2, limit_train_batches=3).module.seen
         assert seen == [True, False, False]
@@ -134,7 +134,7 @@ class TestLightning:
     def test_a_stopped_closure_is_counted_like_a_whole_one_and_can_run_again(self):
         class Stopping(Net):
             def optimizer_step(self, epoch, batch_idx, optimizer, closure):
-                self.closure = lightning_private.Stoppable(self.trainer, closure)
+                self.closure = closures.Stoppable(self.trainer, closure)
                 self.closure.run()
                 self.seen.append(self.net[0].bias.grad is None)
                 closure()
@@ -152,12 +152,12 @@ class TestLightning:
 
     def test_sigterm_is_only_noted_until_it_is_acted_on(self):
         fitter, noted = trainer("cpu"), []
-        with lightning_private.noting_sigterm(fitter, lambda: noted.append(fitter.received_sigterm)):
+        with loops.noting_sigterm(fitter, lambda: noted.append(fitter.received_sigterm)):
             fitter._signal_connector.register_signal_handlers()
             signal.raise_signal(signal.SIGTERM)
             fitter._signal_connector.teardown()
         assert noted == [False] and not fitter.received_sigterm
-        lightning_private.act_on_sigterm(fitter)
+        loops.act_on_sigterm(fitter)
         assert fitter.received_sigterm
 
     @pytest.mark.parametrize("front_end", [L.Trainer, L.Fabric])
@@ -165,7 +165,7 @@ class TestLightning:
         monkeypatch.setattr(os, "environ", dict(os.environ))
         launcher, calls = front_end(accelerator="cpu", devices=3, strategy="ddp").strategy.launcher, []
         start = lambda command, env, cwd: calls.append(env["LOCAL_RANK"])  # noqa: E731
-        lightning_private.intercept_launch(launcher, lambda: calls.append("before"), start)
+        launchers.intercept_launch(launcher, lambda: calls.append("before"), start)
         launcher._call_children_scripts()
         assert calls == ["before", "1", "2"]
 

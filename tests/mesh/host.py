@@ -51,7 +51,7 @@ def on_hosts(**options):
 module, fitter = fit(DataLoader(Noting(), 4, shuffle=True), **on_hosts())
 assert (fitter.global_rank, fitter.world_size, fitter.num_training_batches) == (INDEX, 2, 5)
 assert (
-    sorted(row for rows in fitter.strategy._hosts.gather(read) for row in rows) == list(range(35))
+    sorted(row for rows in fitter.strategy._topology.gather(read) for row in rows) == list(range(35))
     and len(read) == 18 - INDEX
 )
 assert [len(shard) for (shard,) in given if shard.dim() == 2] == [4] * 4

@@ -35,7 +35,7 @@ def test_two_hosts(name, devices):
 )
 def test_a_hosts_rows_become_a_global_tensor(mesh, part):
     strategy, rows = sparkgap.XLAStrategy(mesh=mesh), torch.arange(24.0).view(8, 3)
-    runtime, _ = strategy._started_mesh()
+    runtime = strategy._start().engine
     try:
         uploaded = runtime.upload_parts([rows, rows[:, 0]], "data")
         if part is None:

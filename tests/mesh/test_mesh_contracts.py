@@ -13,7 +13,7 @@ ROWS = torch.arange(30.0).view(5, 6)
 @pytest.fixture
 def runtime():
     strategy = sparkgap.XLAStrategy(mesh={"data": 2, "model": 2})
-    yield strategy._started_mesh()[0]
+    yield strategy._start().engine
     strategy._stop()
 
 

@@ -38,7 +38,7 @@ def test_a_step_is_read_where_that_does_not_wait_for_the_next_one(monkeypatch, m
 
     class Watched(module):
         def on_train_start(self):
-            self.trainer.strategy._session.runtime._is_host = is_host
+            self.trainer.strategy._run.engine._is_host = is_host
             for name in order:
                 spy(name)
 

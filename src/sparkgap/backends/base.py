@@ -1,37 +1,69 @@
-"""What the rest of sparkgap may ask of a family of devices."""
+"""A backend says which devices of one family exist, and how to claim one."""
 
-from typing import ClassVar, Protocol
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, ClassVar
 
 import torch
 
 from sparkgap.engines.base import Device, Memory
 
 
-class Backend(Protocol):
-    """A family of devices. Only `start`, `kind` and `memory` may claim one."""
+class Backend(ABC):
+    """Only `start`, `kind` and `memory` may claim a device."""
 
     name: ClassVar[str]
+    """Its key in the catalogue."""
     device_type: ClassVar[str]
+    can_replay: ClassVar[bool] = False
+    """Whether `start` returns an engine that replays."""
+    distributions: ClassVar[tuple[str, ...]] = ()
+    variables: ClassVar[tuple[str, ...]] = ()
+    """The vendor's packages, and how its environment variables begin, for `sparkgap doctor`."""
 
+    @abstractmethod
     def load(self) -> None:
         """Import the vendor's library, or raise an error that names the fix."""
 
+    @abstractmethod
     def require(self) -> None:
         """Raise an error that names the fix, unless a device can be started."""
 
     def count(self) -> int:
         """Count this host's devices. Never raises."""
+        try:
+            self.load()
+            return self._count()
+        except Exception:  # `require` reports the cause to whoever asks for a device.
+            return 0
 
+    @abstractmethod
+    def _count(self) -> int: ...
+
+    @abstractmethod
     def kind(self) -> str:
         """Name the hardware, for people to read."""
 
     def is_chip(self) -> bool:
         """Whether the devices that `count` found are hardware of their own, rather than the host's CPU."""
+        return True
 
     def advice(self) -> str | None:
         """What to say at the start of a run about a setting that decides its speed."""
+        return None
 
-    def start(self, index: int) -> Device: ...
+    def claimed(self) -> AbstractContextManager[Any]:
+        """Held for the length of a run. It raises if another run is in the way."""
+        return nullcontext()
 
+    @abstractmethod
+    def start(self, index: int | None = None) -> Device:
+        """Claim one device, and return the engine for it."""
+
+    def held_engine(self) -> Device | None:
+        """The engine of a device that this process still holds after a run, if that has a generator of its own."""
+        return None
+
+    @abstractmethod
     def memory(self, device: torch.device) -> Memory | None:
         """None for a chip that gives no figures."""

@@ -1,15 +1,17 @@
 """What the devices have in common that torch drives itself, one in each process."""
 
 import sys
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from abc import abstractmethod
+from collections.abc import Callable
 from importlib import import_module, util
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
+from sparkgap.backends.base import Backend
 from sparkgap.engines.base import Memory
+from sparkgap.engines.eager import EagerEngine
 
 
 class Job(NamedTuple):
@@ -20,11 +22,9 @@ class Job(NamedTuple):
     """On each node."""
 
 
-class EagerBackend(ABC):
-    """Implements `Backend`, and `Device` for this process's one device. A vendor's file fills in the rest."""
+class EagerBackend(Backend):
+    """A vendor's file fills in the rest."""
 
-    name: ClassVar[str]
-    device_type: ClassVar[str]
     label: ClassVar[str]
     """What people call one device."""
     package: ClassVar[str]
@@ -68,17 +68,10 @@ class EagerBackend(ABC):
                 "Check the driver, and in a container, that the devices are passed through."
             )
 
-    def count(self) -> int:
-        try:
-            self.load()
-            return len(self.units())
-        except Exception:  # `require` reports the cause to whoever asks for a device.
-            return 0
+    def _count(self) -> int:
+        return len(self.units())
 
-    def is_chip(self) -> bool:
-        return True
-
-    def start(self, index: int | None) -> "EagerBackend":
+    def start(self, index: int | None = None) -> EagerEngine:
         """Claim the unit `index`, or any."""
         self.require()
         self.select(index)
@@ -86,22 +79,16 @@ class EagerBackend(ABC):
         if self._missed_seeding:
             self._missed_seeding = False
             self.seed(torch.initial_seed())
-        return self
+        return EagerEngine(self.device, self)
 
-    def upload(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        return [tensor.detach().to(self.device) for tensor in tensors]
-
-    def upload_like(self, tensors: Sequence[Tensor], model: Tensor) -> list[Tensor]:
-        return self.upload(tensors)
-
-    def download(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        return [tensor.detach().cpu() for tensor in tensors]
+    def held_engine(self) -> EagerEngine | None:
+        return EagerEngine(self.device, self) if self.is_started() else None
 
     def is_lazy(self) -> bool:
-        """Whether operations wait for `cut`."""
+        """Whether operations wait for `flush`."""
         return False
 
-    def cut(self) -> None:  # noqa: B027
+    def flush(self) -> None:
         """Start the operations that are waiting."""
 
     def compiled(self, function: Callable[..., Any]) -> Any:
@@ -110,9 +97,6 @@ class EagerBackend(ABC):
     def has_dynamic_shapes(self) -> bool:
         """Whether the compiler takes symbolic sizes, which Dynamo would give it from the second shape on."""
         return False
-
-    def advice(self) -> str | None:
-        return None
 
     def caveat(self) -> str | None:
         """Say how results will differ from the CPU's, if a setting makes them."""
@@ -137,9 +121,6 @@ class EagerBackend(ABC):
     @abstractmethod
     def join(self, job: Job, rank: int, local_rank: int, unit: int | None) -> int | None:
         """Tell the vendor this process's place, and return the unit to start. `unit` is the one that the user named."""
-
-    @abstractmethod
-    def kind(self) -> str: ...
 
     @abstractmethod
     def memory(self, device: torch.device) -> Memory: ...

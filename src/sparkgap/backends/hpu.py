@@ -27,6 +27,7 @@ class HPUBackend(EagerBackend):
     how_to_install = "Install Intel's Gaudi software with the torch that it is built for, or use its Docker image."
     collectives = "hccl"
     compiler = "hpu_backend"
+    distributions, variables = ("habana-torch-plugin",), ("HABANA_", "HLS_", "PT_HPU_")
 
     def units(self) -> list[int]:
         cards = int(_vendor("hpu").device_count())
@@ -71,7 +72,7 @@ class HPUBackend(EagerBackend):
     def is_lazy(self) -> bool:
         return bool(_vendor("utils.internal").is_lazy())
 
-    def cut(self) -> None:
+    def flush(self) -> None:
         if self.is_lazy():
             _vendor("core").mark_step()
 

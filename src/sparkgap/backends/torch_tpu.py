@@ -50,6 +50,7 @@ class TorchTPUBackend(EagerBackend):
     collectives = "tpu_dist"
     compiler = "tpu"
     can_pick_units = False
+    distributions, variables = ("torch_tpu", "libtpu"), ("TORCH_TPU_", "TPU_", "LIBTPU_")
 
     def units(self) -> list[int]:
         # Without a chip `torch.tpu` still exists, but the device type does not.

@@ -1,20 +1,28 @@
 """XLA devices, whichever library drives them."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import ClassVar, Protocol
 
 import psutil
 import torch
 
+from sparkgap.backends.base import Backend
 from sparkgap.cluster.hosts import Hosts
-from sparkgap.engines.base import Memory, MeshRuntime, Runtime, Spec
+from sparkgap.cluster.spec import Spec
+from sparkgap.core.exclusive import OneThread
+from sparkgap.engines.base import Held, Memory, MeshRuntime, Runtime
 from sparkgap.engines.torch_xla import devices as torch_xla_devices
 
 _PASSES = {"highest": "6 bfloat16 passes", "high": "3 bfloat16 passes", "medium": "1 bfloat16 pass"}
+_RUNS = OneThread(
+    "The thread {} has a run on XLA devices, and a process records the work of all its threads together. Start this "
+    "run once that one has ended (for Fabric, after fabric.strategy.teardown()), or in another process."
+)
 
 
 class Library(Protocol):
-    """An engine's module `devices`. `load` or `require` comes first, and only the last four claim a device."""
+    """An engine's module `devices`. `load` or `require` comes first, and only the last five claim a device."""
 
     def load(self) -> None: ...
     def require(self) -> None: ...
@@ -30,6 +38,7 @@ class Library(Protocol):
     def start(self, index: int) -> Runtime: ...
     def join_hosts(self) -> tuple[Hosts, int]: ...
     def start_mesh(self, mesh: Mapping[str, int], batch_spec: Callable[[Sequence[int]], Spec]) -> MeshRuntime: ...
+    def start_dry(self, mesh: Mapping[str, int], held: Callable[[], list[Held]], with_values: bool) -> Runtime: ...
 
 
 def library() -> Library:
@@ -37,11 +46,14 @@ def library() -> Library:
     return torch_xla_devices
 
 
-class XLABackend:
+class XLABackend(Backend):
     """Whichever PJRT device the library selects."""
 
     name: ClassVar[str] = "xla"
     device_type: ClassVar[str] = "xla"
+    can_replay = True
+    distributions = ("torch_xla", "libtpu")
+    variables = ("PJRT_", "XLA_", "PT_XLA_", "XRT_", "TPU_", "LIBTPU_", "CPU_NUM_", "NEURON_RT_")
 
     def load(self) -> None:
         library().load()
@@ -65,13 +77,6 @@ class XLABackend:
     def start_mesh(self, mesh: Mapping[str, int], batch_spec: Callable[[Sequence[int]], Spec]) -> MeshRuntime:
         """All hosts must call this."""
         return library().start_mesh(mesh, batch_spec)
-
-    def count(self) -> int:
-        try:
-            self.load()
-            return self._count()
-        except Exception:  # `require` reports the cause to whoever asks for a device.
-            return 0
 
     def _count(self) -> int:
         return library().count()
@@ -98,9 +103,12 @@ class XLABackend:
             )
         return f"{cost}, and is less exact than the CPU's. torch.set_float32_matmul_precision('highest') matches that."
 
-    def start(self, index: int) -> Runtime:
+    def claimed(self) -> AbstractContextManager[None]:
+        return _RUNS.held()
+
+    def start(self, index: int | None = None) -> Runtime:
         self.require_single()
-        return library().start(index)
+        return library().start(index or 0)
 
     def memory(self, device: torch.device) -> Memory | None:
         self.require()

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module, metadata
 
+from sparkgap.backends import catalogue
+
 
 class CommandError(Exception):
     """A failure that the user can fix, shown without a traceback."""
@@ -37,7 +39,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument(
         "--accelerator",
         default="auto",
-        choices=("auto", "tpu", "xla", "hpu", "torch_tpu", "cpu", "cuda", "gpu", "mps"),
+        choices=("auto", *catalogue.DEVICES, "cpu", "cuda", "gpu", "mps"),
         metavar="NAME",
         help='what accelerator="auto" means in the script: one of %(choices)s',
     )

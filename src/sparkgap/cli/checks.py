@@ -17,12 +17,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
-from sparkgap.backends.eager import EagerBackend
 from sparkgap.cli import output
 from sparkgap.cluster import libtpu
-from sparkgap.plugins.accelerator import ACCELERATORS
-from sparkgap.plugins.trainer import XLAStrategy
+from sparkgap.plugins.accelerator import class_of
 from sparkgap.plugins.trainer.choices import CHOICES
+from sparkgap.plugins.trainer.xla import XLAStrategy
 
 _MESH_SECONDS = 600
 _REPEATED = torch.tensor([[0, 0, 2, 2], [3, 1, 3, 3]])
@@ -76,12 +75,12 @@ class Probe(L.LightningModule):
 
 
 def run_all(accelerator: str) -> Iterator[Result]:
-    backend = ACCELERATORS[accelerator].backend
+    backend = class_of(accelerator).backend
     ways: dict[str, dict[str, Any]] = {"replayed": {"replay": "require"}, "traced": {"replay": False}}
-    if isinstance(backend, EagerBackend):
+    if not backend.can_replay:
         ways = {"lazy": {}} if backend.is_lazy() else {"eager": {}, "compiled": {"compile": True}}
     torch.set_float32_matmul_precision("highest")
-    strategies = {way: partial(CHOICES.single, ACCELERATORS[accelerator](), **ways[way]) for way in ways}
+    strategies = {way: partial(CHOICES.single, class_of(accelerator)(), **ways[way]) for way in ways}
     usual = next(iter(ways))
     checks: list[tuple[str, Callable[[], float], float]] = [
         *((f"32-true, {way}", partial(_against_cpu, strategies[way], "32-true"), 1e-2) for way in ways),
@@ -132,9 +131,8 @@ def _operators_against_cpu(backend: Any, cases: list[Callable[[Tensor, Tensor], 
         return [tensor.detach().cpu() for tensor in (*values, *grads)]
 
     inputs = [torch.linspace(-4, 5, 8).view(2, 4), _REPEATED]
-    is_eager = isinstance(backend, EagerBackend)
-    device = backend.start(None if is_eager else 0)
-    with nullcontext() if is_eager else device.activated():
+    device = backend.start()
+    with device.activated() if backend.can_replay else nullcontext():
         pairs = zip(results(*device.upload(inputs)), results(*inputs), strict=True)
     return torch.stack([(expected - actual).norm() / expected.norm() for actual, expected in pairs]).max().item()
 

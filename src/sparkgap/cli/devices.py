@@ -5,16 +5,10 @@ import json
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 
+from sparkgap.backends import catalogue
 from sparkgap.backends.base import Backend
-from sparkgap.backends.eager import EagerBackend
-from sparkgap.backends.hpu import HPUBackend
-from sparkgap.backends.torch_tpu import TorchTPUBackend
-from sparkgap.backends.xla import TPUBackend, XLABackend
 from sparkgap.cluster import libtpu
 from sparkgap.core.environment import variable
-
-BACKENDS: tuple[Backend, ...] = (TPUBackend(), TorchTPUBackend(), HPUBackend(), XLABackend())
-"""In order of preference."""
 
 
 @dataclass
@@ -38,8 +32,8 @@ class Finding:
 
 def survey() -> list[Finding]:
     """Start each backend. Of a TPU it starts one chip, since a whole host of a pod would wait for the others."""
-    counts = [backend.count() for backend in BACKENDS]
-    return list(map(_examine, BACKENDS, counts))
+    backends = catalogue.backends()
+    return list(map(_examine, backends, [backend.count() for backend in backends]))
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -56,7 +50,7 @@ def _examine(backend: Backend, count: int) -> Finding:
             for name, value in libtpu.alone(1).items():
                 stack.enter_context(variable(name, value))
             # Only starting a chip shows whether another process holds it.
-            device = backend.start(None) if isinstance(backend, EagerBackend) else backend.start(0)
+            device = backend.start()
         finding.kind, memory = backend.kind(), backend.memory(device.device)
     except Exception as error:
         finding.reason = str(error).strip().partition("\n")[0]

@@ -7,12 +7,11 @@ import platform
 import re
 from importlib import metadata
 
+from sparkgap.backends import catalogue
 from sparkgap.backends.xla import XLABackend
 from sparkgap.cli import checks, devices, output
 
 _PACKAGES = ("sparkgap", "lightning", "pytorch-lightning", "torch", "torchmetrics", "numpy")
-_VENDORS = ("torch_xla", "libtpu", "torch_tpu", "habana-torch-plugin")
-_VARIABLES = re.compile(r"(PJRT|XLA|PT_XLA|XRT|TPU|LIBTPU|CPU_NUM|NEURON_RT|TORCHDYNAMO|TORCH_TPU|HABANA|HLS|PT_HPU)_")
 _PRIVATE = re.compile(r"KEY|TOKEN|SECRET|PASSWORD|ADDRESS|HOSTNAME")
 
 
@@ -43,7 +42,7 @@ def main(_: argparse.Namespace) -> int:
 
 
 def _check_all_xla_devices() -> list[checks.Result]:
-    best = next((backend for backend in devices.BACKENDS if backend.count()), None)
+    best = next((backend for backend in catalogue.backends() if backend.count()), None)
     if not isinstance(best, XLABackend) or best.count() == 1:
         return []
     try:
@@ -55,7 +54,7 @@ def _check_all_xla_devices() -> list[checks.Result]:
 
 def _versions() -> list[str]:
     lines = [f"{'python':<21}{platform.python_version()} on {platform.platform()}"]
-    for package in (*_PACKAGES, *_VENDORS):
+    for package in dict.fromkeys([*_PACKAGES, *(name for each in catalogue.backends() for name in each.distributions)]):
         try:
             lines.append(f"{package:<21}{metadata.version(package)}")
         except metadata.PackageNotFoundError:
@@ -64,7 +63,8 @@ def _versions() -> list[str]:
 
 
 def _environment() -> list[str]:
-    names = sorted(filter(_VARIABLES.match, os.environ))
+    starts = ("TORCHDYNAMO_", *(start for backend in catalogue.backends() for start in backend.variables))
+    names = sorted(name for name in os.environ if name.startswith(starts))
     return [f"{name}={'(hidden)' if _PRIVATE.search(name) else os.environ[name]}" for name in names]
 
 

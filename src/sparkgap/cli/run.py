@@ -5,8 +5,10 @@ import os
 import runpy
 import sys
 
-from sparkgap import registration
+import sparkgap
+from sparkgap.backends import catalogue
 from sparkgap.cli import CommandError
+from sparkgap.core import environment
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -16,9 +18,9 @@ def main(arguments: argparse.Namespace) -> int:
     script = command[0]
     if not os.path.isfile(script):
         raise CommandError(f"{script!r} is not a file. Give the path of a Python script.")
-    registration.register()
-    registration.define_auto(arguments.accelerator)
-    registration.script_runner[:] = ["-m", "sparkgap", "run", "--accelerator", arguments.accelerator, "--"]
+    sparkgap.register()
+    catalogue.meaning_of_auto = arguments.accelerator
+    environment.script_runner[:] = ["-m", "sparkgap", "run", "--accelerator", arguments.accelerator, "--"]
     sys.argv = command
     sys.path[0] = os.path.dirname(os.path.realpath(script))  # As `python script.py` has it.
     runpy.run_path(script, run_name="__main__")

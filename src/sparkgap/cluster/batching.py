@@ -1,19 +1,17 @@
 """Make a loader give the batches of several devices at once."""
 
-import copy
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 import torch
-from lightning_utilities import apply_to_collection
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader
 from wrapt import ObjectProxy
 
-from sparkgap.core import torch_private
+from sparkgap.core import torch_private, trees
 
 _ARRAYS = (Tensor, np.ndarray)
 
@@ -98,9 +96,7 @@ def rows_of(batch: Any) -> int | None:
 
 
 def arrays_in(batch: Any) -> list[Any]:
-    found: list[Any] = []
-    apply_to_collection(batch, _ARRAYS, lambda array: found.append(array) or array, allow_frozen=True)  # type: ignore[func-returns-value]
-    return found
+    return [leaf for leaf in trees.leaves(batch) if isinstance(leaf, _ARRAYS)]
 
 
 def _join(values: Sequence[Any], rows: list[int], path: str) -> Any:
@@ -109,18 +105,14 @@ def _join(values: Sequence[Any], rows: list[int], path: str) -> Any:
         if len({value.shape[1:] for value in values}) > 1:
             raise _unjoinable(path, f"has the shapes {[tuple(value.shape) for value in values]}")
         return torch.cat(list(values)) if isinstance(first, Tensor) else np.concatenate(values)
-    if isinstance(first, Mapping) and all(value.keys() == first.keys() for value in values):
-        result: Any = copy.copy(first)
-        result.update({key: _join([value[key] for value in values], rows, f"{path}[{key!r}]") for key in first})
-        return result
-    if isinstance(first, list | tuple):
-        items = None
-        if not arrays_in(first) and list(map(len, values)) == rows:  # One string or the like for each sample.
-            items = list(chain.from_iterable(values))
-        elif len(set(map(len, values))) == 1:
-            items = [_join(column, rows, f"{path}[{i}]") for i, column in enumerate(zip(*values, strict=True))]
-        if items is not None:
-            return type(first)(*items) if hasattr(first, "_fields") else type(first)(items)
+    if isinstance(first, list | tuple) and not arrays_in(first) and list(map(len, values)) == rows:
+        return trees.rebuilt(first, dict(enumerate(chain.from_iterable(values))))  # One string or the like a sample.
+    parts = [trees.children(value) or {} for value in values]
+    if parts[0] and all(part.keys() == parts[0].keys() for part in parts):
+        columns = {key: [part[key] for part in parts] for key in parts[0]}
+        return trees.rebuilt(
+            first, {key: _join(each, rows, path + trees.access(first, key)) for key, each in columns.items()}
+        )
     is_plain = isinstance(first, _ARRAYS) or not arrays_in(first)
     if is_plain and all(value == first for value in values):
         return first

@@ -14,12 +14,11 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
-from lightning_utilities import apply_to_collection
 from torch import Tensor, distributed
 from torch.utils.data import DistributedSampler, IterableDataset
 
 from sparkgap.cluster import batching
-from sparkgap.core import torch_private
+from sparkgap.core import torch_private, trees
 
 _T = TypeVar("_T")
 _TIMEOUT = timedelta(minutes=30)
@@ -147,7 +146,7 @@ class _Combined(batching.Wrapping):
         hosts, batches = self._self_hosts, self._own_batches()
         while True:
             batch = next(batches, None)
-            outline = apply_to_collection(batch, Tensor, lambda t: t.to("meta") if t.dim() else t, allow_frozen=True)
+            outline = trees.map_tensors(batch, lambda t: t.to("meta") if t.dim() else t)
             outlines, states = zip(*hosts.gather((outline, torch.get_rng_state())), strict=True)
             torch.set_rng_state(states[0])  # The devices' seeds derive from it, and all hosts must give the same.
             if all(outline is None for outline in outlines):
@@ -170,7 +169,7 @@ class _Combined(batching.Wrapping):
         if len(shapes) == 1 and (uploaded := self._self_upload(tensors)):
             parts = iter(uploaded)
             whole = batching.concatenate(outlines)
-            return apply_to_collection(whole, Tensor, lambda t: next(parts) if t.is_meta else t, allow_frozen=True)
+            return trees.map_tensors(whole, lambda t: next(parts) if t.is_meta else t)
         return batching.concatenate([part for part in self._self_hosts.gather(batch) if part is not None])
 
 

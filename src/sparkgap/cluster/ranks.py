@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import torch
 from torch import distributed
 
-from sparkgap import registration
+from sparkgap.core.environment import script_runner
 
 _PR_SET_PDEATHSIG = 1
 
@@ -65,7 +65,7 @@ def _host_group(world: Any, timeout: timedelta | None) -> Any:
 
 
 def _as_started(command: list[str]) -> list[str]:
-    return [command[0], *registration.script_runner, *command[1:]]
+    return [command[0], *script_runner, *command[1:]]
 
 
 def _see_off(child: "subprocess.Popen[bytes]") -> None:

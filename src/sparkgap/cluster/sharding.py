@@ -10,7 +10,7 @@ from typing import Any
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
-from sparkgap.engines.base import Spec
+from sparkgap.cluster.spec import Spec
 
 DATA = "data"
 """The axis over which the batch is split."""

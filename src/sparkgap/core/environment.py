@@ -5,6 +5,9 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
+script_runner: list[str] = []
+"""The interpreter's arguments before the script, for further processes of a job that `sparkgap run` has started."""
+
 
 @contextmanager
 def variable(name: str, value: str) -> Iterator[None]:

@@ -14,8 +14,9 @@ from jax.experimental import topologies
 from jaxlib import xla_client
 from jaxlib.mlir import ir
 
+from sparkgap.cluster.spec import Spec
 from sparkgap.dry_run.chips import Slice
-from sparkgap.engines.exported import PIN, Program, Spec, Verdict
+from sparkgap.engines.exported import PIN, Program, Verdict
 
 _SIZE = r"([0-9.]+[BKMGTP])"
 

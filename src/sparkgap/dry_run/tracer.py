@@ -6,10 +6,10 @@ from typing import Any
 
 import lightning
 import torch
-from lightning_utilities import apply_to_collection
 from torch import Tensor
 
 from sparkgap.cluster import batching
+from sparkgap.core import trees
 from sparkgap.engines.exported import Settings, Step
 
 
@@ -25,14 +25,15 @@ def trace(path: str, settings: Settings, rows: int | None, with_values: bool) ->
     return import_module(f"{package}.plugins.trainer.dry").trace_step(module, batch, settings, with_values)
 
 
-def _resized(value: Any, old: int | None, new: int, with_values: bool) -> Any:
-    if isinstance(value, Tensor):
-        if not value.dim() or len(value) != old:
-            return value
-        return value[torch.arange(new) % old] if with_values else value[:1].expand(new, *value.shape[1:])
-    if isinstance(value, list | tuple):
-        if len(value) == old and not batching.arrays_in(value) and not hasattr(value, "_fields"):
-            return type(value)(islice(cycle(value), new))
-        items = [_resized(item, old, new, with_values) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    return apply_to_collection(value, (Tensor, list, tuple), _resized, old, new, with_values, allow_frozen=True)
+def _resized(batch: Any, old: int | None, new: int, with_values: bool) -> Any:
+    def has_rows(value: Any) -> bool:
+        """Whether it holds one string or the like for each sample."""
+        is_sequence = isinstance(value, list | tuple) and not hasattr(value, "_fields")
+        return is_sequence and len(value) == old and not batching.arrays_in(value)
+
+    def resize(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor) and leaf.dim() and len(leaf) == old:
+            return leaf[torch.arange(new) % old] if with_values else leaf[:1].expand(new, *leaf.shape[1:])
+        return type(leaf)(islice(cycle(leaf), new)) if has_rows(leaf) else leaf
+
+    return trees.walk(batch, resize, is_leaf=has_rows)

@@ -1,18 +1,17 @@
 """What the rest of sparkgap may ask of a device."""
 
-from collections.abc import Callable, Collection, Sequence
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from sparkgap.cluster.spec import Spec
+
 TensorFunction = Callable[[Sequence[Tensor]], Sequence[Tensor | None]]
 """Takes tensors, may change them in place, and returns tensors."""
-
-
-Spec = tuple[tuple[str, ...], ...]
-"""For each dimension of a tensor, the axes of the mesh over which it is split."""
 
 
 class HostRoundTrip(Exception):
@@ -50,6 +49,20 @@ class Memory(NamedTuple):
             "memory in use (MB)": self.used / 2**20,
             "memory limit (MB)": self.limit / 2**20,
         }
+
+
+class Held(NamedTuple):
+    """A tensor that training keeps on the devices."""
+
+    tensor: Tensor
+    spec: Spec
+    stays: bool
+    """Whether it takes memory during programs that do not use it."""
+
+
+def bytes_per_chip(tensor: Tensor, spec: Spec, mesh: Mapping[str, int]) -> int:
+    ways = [math.prod(mesh[axis] for axis in axes) for axes in spec] or [1] * tensor.dim()
+    return math.prod(-(-size // way) for size, way in zip(tensor.shape, ways, strict=True)) * tensor.element_size()
 
 
 class Device(Protocol):

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-Spec = tuple[tuple[str, ...], ...]
+from sparkgap.cluster.spec import Spec
 
 PIN = "sparkgap_layout"
 """A custom call that asks for the layout in its configuration. Outside SPMD mode, torch_xla cannot write XLA's own."""

@@ -1,20 +1,14 @@
 """Accelerators: a backend behind Lightning's interface."""
 
-from collections.abc import Callable
+import functools
 from typing import Any, ClassVar
 
 import torch
 from typing_extensions import override
 
-from sparkgap.backends.base import Backend
-from sparkgap.backends.eager import EagerBackend
-from sparkgap.backends.hpu import HPUBackend
-from sparkgap.backends.torch_tpu import TorchTPUBackend
-from sparkgap.backends.xla import TPUBackend, XLABackend
+from sparkgap.backends import catalogue
 
-from . import lightning_private
 from .devices import parse_devices, parse_units
-from .mixing import NamesItsImport
 from .namespace import (
     FOR_FABRIC,
     FOR_TRAINER,
@@ -25,14 +19,18 @@ from .namespace import (
     rank_zero_info,
     rank_zero_warn,
 )
+from .private import connectors
+
+connectors.watch()
 
 
-class DeviceAccelerator(NamesItsImport, Accelerator):
+class DeviceAccelerator(Accelerator):
     """What the accelerators of all backends have in common."""
 
     exported_by = (FOR_TRAINER, FOR_FABRIC)
-    backend: ClassVar[Backend]
-    _usual_strategy: ClassVar[str]
+    backend: ClassVar[Any]
+    _usual_strategy: ClassVar[str] = "auto_strategy"
+    _has_advised = False
 
     @override
     def setup_device(self, device: torch.device) -> None:
@@ -42,12 +40,13 @@ class DeviceAccelerator(NamesItsImport, Accelerator):
                 f"{str(device)!r}. {self._remedy()}"
             )
         self.backend.require()
+        if not self._has_advised and (advice := self.backend.advice()):
+            self._has_advised = True
+            rank_zero_info(f"sparkgap: {advice}")
 
     @override
     def setup(self, trainer: Trainer) -> None:
-        from .strategy import DeviceStrategy
-
-        if isinstance(trainer.strategy, DeviceStrategy):
+        if hasattr(trainer.strategy, "_topology_class"):
             return
         problem = f"{type(trainer.strategy).__name__} does not know how to drive {type(self).__name__}'s devices"
         if isinstance(trainer.strategy, ParallelStrategy):
@@ -66,15 +65,7 @@ class DeviceAccelerator(NamesItsImport, Accelerator):
     @classmethod
     @override
     def is_available(cls) -> bool:
-        if cls.auto_device_count() > 0:
-            return True
-        if type(lightning_private.accelerator_being_checked()) is cls:
-            # Lightning is about to refuse this accelerator, and would not say why.
-            try:
-                cls.backend.require()
-            except (ImportError, RuntimeError) as error:
-                raise MisconfigurationException(f"`{cls.__name__}` is not available. {error}") from error
-        return False
+        return cls.auto_device_count() > 0
 
     @classmethod
     @override
@@ -85,6 +76,14 @@ class DeviceAccelerator(NamesItsImport, Accelerator):
     @override
     def register_accelerators(cls, accelerator_registry: Any) -> None:
         accelerator_registry.register(cls.name(), cls, description=cls.__name__, override=True)
+
+    def _adapt_flags(self, flags: connectors.Flags) -> None:
+        """Lightning is about to refuse an accelerator that is not available, and would not say why."""
+        try:
+            if not self.is_available():
+                self.backend.require()
+        except (ImportError, RuntimeError) as error:
+            raise MisconfigurationException(f"`{type(self).__name__}` is not available. {error}") from error
 
     def _check_device(self, device: torch.device | str | int) -> torch.device:
         device = torch.device(self.backend.device_type, device) if isinstance(device, int) else torch.device(device)
@@ -101,33 +100,23 @@ class DeviceAccelerator(NamesItsImport, Accelerator):
 class XLAAccelerator(DeviceAccelerator):
     """Any PJRT device that torch_xla drives: TPU, CPU, Neuron or a plug-in. `PJRT_DEVICE` chooses among them."""
 
-    backend: ClassVar[XLABackend] = XLABackend()
+    backend: ClassVar[Any] = catalogue.backend("xla")
     _usual_strategy = "SingleDeviceXLAStrategy"
 
     def __init__(self) -> None:
         self.backend.load()
-        self._said: set[str] = set()
-
-    @override
-    def setup_device(self, device: torch.device) -> None:
-        super().setup_device(device)
-        if advice := self.backend.advice():
-            self._say_once(rank_zero_info, f"sparkgap: {advice}")
+        self._said_host_memory = False
 
     @override
     def get_device_stats(self, device: torch.device | str | int) -> dict[str, Any]:
         """Memory in MB of 2**20 bytes, and the number of programs that this process has compiled."""
         memory = self.backend.memory(self._check_device(device))
-        if memory is None or memory.of_host:
+        if (memory is None or memory.of_host) and not self._said_host_memory:
+            self._said_host_memory = True
             outcome = ", so these are the host's" if memory else " in this run, so the statistics have none"
-            self._say_once(rank_zero_warn, f"XLA's {self.backend.kind()} backend keeps no memory figures{outcome}.")
+            rank_zero_warn(f"XLA's {self.backend.kind()} backend keeps no memory figures{outcome}.")
         figures = {**memory.figures(), "host memory figures": int(memory.of_host)} if memory else {}
         return {**figures, "compile count": self.backend.compiles()}
-
-    def _say_once(self, say: Callable[[str], Any], text: str) -> None:
-        if text not in self._said:
-            self._said.add(text)
-            say(text)
 
     @classmethod
     @override
@@ -146,16 +135,14 @@ class XLAAccelerator(DeviceAccelerator):
 class TPUAccelerator(XLAAccelerator):
     """XLA on TPUs. It is available only where chips are attached, so it never trains on the CPU instead."""
 
-    backend = TPUBackend()
+    backend = catalogue.backend("tpu")
 
 
 class EagerAccelerator(DeviceAccelerator):
     """Devices that torch drives itself, one in each process."""
 
-    backend: ClassVar[EagerBackend]
-
     def __init__(self) -> None:
-        XLAAccelerator.backend.count()  # This keeps Lightning's own probe of torch_xla off the metadata host.
+        catalogue.backend("xla").count()  # This keeps Lightning's own probe of torch_xla off the metadata host.
 
     @override
     def get_device_stats(self, device: torch.device | str | int) -> dict[str, Any]:
@@ -189,30 +176,28 @@ class EagerAccelerator(DeviceAccelerator):
 class HPUAccelerator(EagerAccelerator):
     """Intel Gaudi cards, in eager or lazy mode."""
 
-    backend = HPUBackend()
+    backend = catalogue.backend("hpu")
     _usual_strategy = "SingleHPUStrategy"
 
 
 class TorchTPUAccelerator(EagerAccelerator):
     """TPUs, through Google's `torch_tpu`."""
 
-    backend = TorchTPUBackend()
+    backend: ClassVar[Any] = catalogue.backend("torch_tpu")
     _usual_strategy = "SingleTorchTPUStrategy"
 
 
-ACCELERATORS: dict[str, type[DeviceAccelerator]] = {
-    accelerator.name(): accelerator
-    for accelerator in (TPUAccelerator, TorchTPUAccelerator, HPUAccelerator, XLAAccelerator)
-}
-"""By name, in order of preference."""
-
-
-def attached_chip() -> str | None:
-    """Name the accelerator for the best chip on this host. XLA's CPU backend is no chip."""
-    for name, accelerator in ACCELERATORS.items():
-        if accelerator.auto_device_count() and accelerator.backend.is_chip():
-            return name
-    return None
+@functools.cache
+def class_of(name: str) -> type[DeviceAccelerator]:
+    """The accelerator for a device of the catalogue. One that is not declared above is made here."""
+    backend = catalogue.backend(name)
+    for declared in globals().values():
+        if isinstance(declared, type) and vars(declared).get("backend") is backend:
+            return declared
+    made = type(
+        f"{name.title().replace('_', '')}Accelerator", (EagerAccelerator,), {"backend": backend, "__module__": __name__}
+    )
+    return globals().setdefault(made.__name__, made)  # Pickle looks for it there.
 
 
 def named(name: str) -> DeviceAccelerator:
@@ -220,7 +205,7 @@ def named(name: str) -> DeviceAccelerator:
     if name == "tpu" and not TPUAccelerator.auto_device_count() and TorchTPUAccelerator.backend.is_installed():
         return TorchTPUAccelerator()
     try:
-        return ACCELERATORS[name]()
+        return class_of(name)()
     except ModuleNotFoundError as error:
         if name != "tpu":
             raise

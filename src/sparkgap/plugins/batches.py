@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
+from sparkgap.cluster.batching import Wrapping
 from sparkgap.core import trees
-from sparkgap.engines.base import Runtime
+from sparkgap.engines.base import MeshRuntime, Runtime
 
 _INERT = (str, int, float, bool, type(None))
 
@@ -31,3 +32,19 @@ def _may_move_itself(value: Any) -> bool:
     if issubclass(kind, UserDict):
         return not kind.__module__.startswith("transformers.")
     return kind not in (list, tuple, dict, OrderedDict) and not (issubclass(kind, tuple) and not hasattr(value, "to"))
+
+
+class Uploading(Wrapping):
+    """A loader whose batches go straight to their shards."""
+
+    def __init__(self, loader: Any, runtime: MeshRuntime) -> None:
+        super().__init__(loader)
+        self._self_runtime = runtime
+
+    def __len__(self) -> int:
+        return len(self.__wrapped__)
+
+    def __iter__(self) -> Any:
+        for batch in self.__wrapped__:
+            uploaded = upload_batch(batch, self._self_runtime)
+            yield self._self_runtime.spread(batch) if uploaded is None else uploaded

@@ -11,13 +11,12 @@ from typing_extensions import override
 
 from sparkgap.state import placement, sharded_checkpoint, storage
 
-from .lightning_private import WrappingCheckpointIO
-from .mixing import NamesItsImport
-from .namespace import FOR_FABRIC, FOR_TRAINER, CheckpointIO, TorchCheckpointIO, fabric
+from .namespace import FOR_FABRIC, FOR_TRAINER, CheckpointIO, TorchCheckpointIO, fabric, rank_zero_warn
 from .private import checkpoints
+from .private.wrappers import WrappingCheckpointIO
 
 
-class XLACheckpointIO(NamesItsImport, TorchCheckpointIO):
+class XLACheckpointIO(TorchCheckpointIO):
     """Writes ordinary Lightning checkpoints, which load without torch_xla. A failed write leaves the old file whole."""
 
     exported_by = (FOR_TRAINER, FOR_FABRIC)
@@ -69,6 +68,33 @@ def is_users_own(io: CheckpointIO | None) -> bool:
         return is_users_own(io.checkpoint_io)
     is_known = type(io) is TorchCheckpointIO or isinstance(io, XLACheckpointIO | fabric.plugins.XLACheckpointIO)
     return isinstance(io, TorchCheckpointIO) and not is_known
+
+
+def check(strategy: Any, io: CheckpointIO) -> None:
+    """Refuse a plug-in that an XLA strategy does not work with."""
+    if not (isinstance(io, XLACheckpointIO | WrappingCheckpointIO) or is_users_own(io)):
+        raise TypeError(
+            f"{type(strategy).__name__} can only work with the `XLACheckpointIO` plugin, found {io!r}. "
+            f"Subclass {strategy.exported_by[0]}.XLACheckpointIO or TorchCheckpointIO, or use a wrapper such as "
+            "AsyncCheckpointIO."
+        )
+
+
+def check_for_shards(io: CheckpointIO, storage_options: Any) -> None:
+    if storage_options is not None:
+        raise TypeError(f"storage_options={storage_options!r} has no meaning for a sharded checkpoint. Leave it out.")
+    if is_users_own(io):
+        rank_zero_warn(
+            f"{type(io).__name__} has no part in a sharded checkpoint, of which no host holds the whole. "
+            "Pass state_dict_type='full' to have it write."
+        )
+
+
+def fill_wrappers(io: CheckpointIO | None, default: CheckpointIO) -> None:
+    """Give a wrapper that wraps nothing yet the strategy's own plug-in."""
+    while isinstance(io, WrappingCheckpointIO):
+        io.checkpoint_io = io.checkpoint_io or default
+        io = io.checkpoint_io
 
 
 def for_path(io: CheckpointIO, path: str | Path) -> CheckpointIO:

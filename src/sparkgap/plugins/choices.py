@@ -1,10 +1,13 @@
 """Choose a strategy for the `accelerator=`, `strategy=` and `devices=` of a Trainer or Fabric."""
 
-from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
-from . import lightning_private
-from .accelerator import ACCELERATORS, DeviceAccelerator, attached_chip, named
+from sparkgap.backends import catalogue
+
+from .accelerator import DeviceAccelerator, class_of, named
+from .private import launchers
+from .private.connectors import Flags
 from .strategy import DeviceStrategy
 
 _Class = type[DeviceStrategy]
@@ -13,64 +16,77 @@ _Class = type[DeviceStrategy]
 class Choices:
     """The strategies of one front end, as a pair for each family of devices: for one device, and for several."""
 
-    def __init__(self, *pairs: tuple[_Class, _Class]) -> None:
-        self._pairs = pairs
-        self.classes = [strategy_class for pair in pairs for strategy_class in pair]
+    def __init__(self, *modules: ModuleType) -> None:
+        """The modules declare strategies. Those of the last are the pattern for a device that has none."""
+        self._module = modules[-1]
+        declared = [value for module in modules for value in vars(module).values() if isinstance(value, type)]
+        self._classes: list[Any] = [cls for cls in declared if "_topology_class" in vars(cls)]
+        self._patterns = self._classes[-2:]
+
+    def classes(self) -> list[_Class]:
+        return list(dict.fromkeys(cls for name in catalogue.DEVICES for cls in self._pair(class_of(name))))
 
     def single(self, accelerator: DeviceAccelerator, **options: Any) -> Any:
-        return _make(self._pair(accelerator)[0], accelerator, options)
+        return self._pair(type(accelerator))[0](accelerator=accelerator, **options)
 
     def for_attached_chip(self) -> Any:
-        chip = attached_chip()
+        chip = catalogue.attached_chip()
         return self._for_devices(named(chip), "auto", 1) if chip else "auto"
 
-    def translate(
-        self, meaning_of_auto: Callable[[], str], strategy: Any, accelerator: Any, devices: Any, nodes: Any
-    ) -> tuple[Any, Any]:
-        """Return the strategy and the accelerator that Lightning should go on with."""
-        chip = attached_chip()  # Where there is none, this also keeps Lightning's own probe off the metadata host.
+    def translate(self, flags: Flags) -> None:
+        """Put a strategy, which holds its accelerator, in the place of flags that name one of our devices."""
+        chip = catalogue.attached_chip()  # Where there is none, this keeps Lightning's own probe off the metadata host.
+        strategy, accelerator = flags["strategy"], flags["accelerator"]
         name = strategy.lower() if isinstance(strategy, str) else ""
-        if accelerator == "auto" and not lightning_private.has_accelerator(strategy):
-            accelerator = meaning_of_auto()
-            if accelerator == "auto":
-                accelerator = self._accelerator_for(name, chip)
-        if isinstance(accelerator, str) and accelerator in ACCELERATORS:
+        if accelerator == "auto" and (name or strategy.accelerator is None):
+            accelerator = catalogue.meaning_of_auto
+            flags["accelerator"] = accelerator = (
+                self._accelerator_for(name, chip) if accelerator == "auto" else accelerator
+            )
+        if isinstance(accelerator, str) and accelerator in catalogue.DEVICES:
             accelerator = named(accelerator)
         if not isinstance(accelerator, DeviceAccelerator):
-            return strategy, accelerator
+            return
         accelerator.backend.require()
-        pair = self._pair(accelerator)
-        if isinstance(strategy, pair):
-            strategy.accelerator = accelerator
-            return strategy, "auto"
+        pair = self._pair(type(accelerator))
+        by_name = {alias: (cls, options) for cls in pair for alias, options in cls.names().items()}
         if name == "auto":
-            return self._for_devices(accelerator, devices, nodes), "auto"
-        for strategy_class in pair:
-            if name in strategy_class.names():
-                return _make(strategy_class, accelerator, strategy_class.names()[name]), "auto"
-        names = " or ".join(repr(strategy_class.strategy_name) for strategy_class in pair)
-        raise ValueError(
-            f"strategy={strategy!r} cannot drive sparkgap's {accelerator.name()!r} accelerator. "
-            f"Pass strategy={names}, or leave the strategy out."
-        )
+            flags.update(
+                strategy=self._for_devices(accelerator, flags["devices"], flags["num_nodes"]), accelerator="auto"
+            )
+        elif name in by_name:
+            flags.update(strategy=by_name[name][0](accelerator=accelerator, **by_name[name][1]), accelerator="auto")
+        elif not isinstance(strategy, pair):
+            raise ValueError(
+                f"strategy={strategy!r} cannot drive sparkgap's {accelerator.name()!r} accelerator. "
+                f"Pass strategy={' or '.join(repr(cls.strategy_name) for cls in pair)}, or leave the strategy out."
+            )
 
     def _accelerator_for(self, name: str, chip: str | None) -> str:
-        if chip and (name == "auto" or any(name in cls.names() for cls in self._pair(named(chip)))):
+        if chip and (name == "auto" or any(name in cls.names() for cls in self._pair(class_of(chip)))):
             return chip
         # A name such as "ddp" is Lightning's unless a chip is attached.
-        ours = (cls for cls in self.classes if name in cls.names() and not name.startswith("ddp"))
+        ours = (cls for cls in self.classes() if name in cls.names() and not name.startswith("ddp"))
         return next((cls.accelerator_class.name() for cls in ours), "auto")
 
-    def _pair(self, accelerator: DeviceAccelerator) -> tuple[_Class, _Class]:
-        return next(pair for pair in self._pairs if isinstance(accelerator, pair[0].accelerator_class))
+    def _pair(self, accelerator_class: type[DeviceAccelerator]) -> tuple[Any, ...]:
+        if not any(issubclass(accelerator_class, cls.accelerator_class) for cls in self._classes):
+            name = accelerator_class.name()
+            self._classes += map(self._derived, self._patterns, (f"single_{name}", f"{name}_ddp"), [class_of(name)] * 2)
+        return tuple(cls for cls in self._classes if issubclass(accelerator_class, cls.accelerator_class))
+
+    def _derived(self, pattern: Any, name: str, accelerator_class: type[DeviceAccelerator]) -> type:
+        shared = {
+            key: getattr(pattern, key) for key in ("__module__", "__init__", "_topology_class", "starts_processes")
+        }
+        own = {"strategy_name": name, "accelerator_class": accelerator_class}
+        cls = type(pattern)(f"{name.title().replace('_', '')}Strategy", pattern.__bases__, {**shared, **own})
+        setattr(self._module, cls.__name__, cls)  # Pickle looks for it there.
+        return cls
 
     def _for_devices(self, accelerator: DeviceAccelerator, devices: Any, nodes: Any) -> Any:
-        one, several = self._pair(accelerator)
+        one, several = self._pair(type(accelerator))
         count = len(accelerator.get_parallel_devices(devices))
-        if several.starts_processes and devices == "auto" and lightning_private.is_interactive():
+        if several.starts_processes and devices == "auto" and launchers.is_interactive():
             count = 1  # A notebook cannot be started again for each rank.
-        return _make(several if count > 1 or nodes != 1 else one, accelerator, {})
-
-
-def _make(strategy_class: Any, accelerator: DeviceAccelerator, options: dict[str, Any]) -> Any:
-    return strategy_class(accelerator=accelerator, **options)
+        return (several if count > 1 or nodes != 1 else one)(accelerator=accelerator)

@@ -8,7 +8,8 @@ import torch
 from torch.nn import Module
 from typing_extensions import override
 
-from .mixing import NamesItsImport
+from sparkgap.backends import catalogue
+
 from .namespace import FabricPrecision, HalfPrecision
 
 _SUPPORTED = ("32-true", "bf16-true", "bf16-mixed")
@@ -28,8 +29,39 @@ def supported(precision: str | int, device_type: str) -> Any:
     return name
 
 
-class DevicePrecision(NamesItsImport, FabricPrecision):
+def for_flag(strategy: Any, name: str) -> Any:
+    """The plug-in that `precision=name` means for a strategy."""
+    if strategy._precision_class:
+        return strategy._precision_class(name)
+    device_type, plugins = strategy.accelerator.backend.device_type, strategy._plugins
+    name = supported(name, device_type)
+    if name == "bf16-mixed":
+        return plugins.MixedPrecision(name, device_type)
+    return plugins.HalfPrecision(name) if name == "bf16-true" else plugins.Precision()
+
+
+def check(strategy: Any, plugin: Any) -> None:
+    """Refuse a plug-in that a strategy cannot work with."""
+    name, device_type = type(strategy).__name__, strategy.accelerator.backend.device_type
+    if strategy._precision_class:
+        if not isinstance(plugin, strategy._precision_class):
+            raise TypeError(
+                f"{name} can only work with the `XLAPrecision` plugin, found {plugin!r}. "
+                f"Pass precision=... beside the strategy, or use {strategy.exported_by[0]}.XLAPrecision."
+            )
+    elif isinstance(plugin, strategy._plugins.MixedPrecision) and plugin.device != device_type:
+        raise TypeError(
+            f"{name} was given MixedPrecision for {plugin.device!r}, which would leave {device_type!r} tensors in "
+            "float32. Pass precision='bf16-mixed' beside the strategy."
+        )
+    elif type(plugin).__name__ == "XLAPrecision":
+        raise TypeError(f"{name} cannot use XLAPrecision. Pass precision=... beside the strategy.")
+
+
+class DevicePrecision(FabricPrecision):
     """What the XLA precision plug-ins of Trainer and Fabric have in common."""
+
+    _backend = catalogue.backend("xla")
 
     def __init__(self, precision: str | int = "32-true") -> None:
         self.precision = name = supported(precision, "xla")
@@ -56,5 +88,9 @@ class DevicePrecision(NamesItsImport, FabricPrecision):
     def forward_context(self) -> Iterator[None]:
         mixed = self.precision == "bf16-mixed"
         # Autocast's cache would keep a weight's cast across an update in manual optimization.
-        with torch.autocast("xla", torch.bfloat16, cache_enabled=False) if mixed else self._dtypes.forward_context():
+        with (
+            torch.autocast(self._backend.device_type, torch.bfloat16, cache_enabled=False)
+            if mixed
+            else self._dtypes.forward_context()
+        ):
             yield

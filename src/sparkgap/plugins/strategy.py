@@ -1,58 +1,96 @@
 """What all strategies have in common, on any device and for Trainer or Fabric."""
 
-from contextlib import ExitStack
+import copy
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
-from torch.nn import Module
+import torch
+from torch import Tensor
 
-from sparkgap.engines.base import Device
-from sparkgap.state import agreement, placement
+from sparkgap.backends import catalogue
+from sparkgap.report.record import Report
+from sparkgap.state import agreement, placement, sharded_checkpoint
 
-from . import lightning_private
-from .accelerator import DeviceAccelerator
-from .checkpoint_io import XLACheckpointIO, for_path, on_host
-from .lightning_private import WrappingCheckpointIO
-from .mixing import NamesItsImport
+from . import checkpoint_io as checkpoint_ios
+from . import pickles
+from . import precision as precisions
+from .accelerator import DeviceAccelerator, named
 from .namespace import CheckpointIO, MisconfigurationException, rank_zero_warn
+from .private.connectors import Flags
+from .run import Run
+from .topology.base import Topology
+from .topology.processes import Processes
 
 _T = TypeVar("_T")
 
 
-class DeviceStrategy(NamesItsImport):
-    """Holds the plug-ins and the started device. It comes before Lightning's strategy in the bases.
+class DeviceStrategy:
+    """Holds a backend (in its accelerator), a topology and, during a run, an engine. It precedes Lightning's class."""
 
-    A Trainer or Fabric ignores `precision=` and `devices=` if the strategy seems to hold its own. So that those of
-    the next one count too, what one of them chose is kept out of its sight.
-    """
-
+    exported_by: ClassVar[tuple[str, ...]]
     strategy_name: str
     accelerator_class: ClassVar[type[DeviceAccelerator]]
-    starts_processes: ClassVar[bool] = False
+    _topology_class: ClassVar[type[Topology]]
+    _precision_class: ClassVar[Any] = None
+    """None stands for Lightning's own plug-ins."""
+    _plugins: ClassVar[Any]
+    """The package that has those."""
     _precision_attribute: ClassVar[str]
-    _device: Device | None = None
+    _of_run: ClassVar[tuple[str, ...]]
+    """The attributes that are None after teardown and in a pickle."""
 
-    def __init__(self, accelerator: Any, io: CheckpointIO | None, precision: Any, **for_lightning: Any) -> None:
-        self._cleanup = ExitStack()
-        self._of_this_run: set[str] = set()
-        self._default_checkpoint_io = XLACheckpointIO()
+    starts_processes: ClassVar[bool] = False
+    debug = False
+    replay: bool | str = False
+    compile = False
+    state_dict_type = "full"
+    _parallel_devices: Any = ()
+    _run: Run | None = None
+
+    def __init__(self, accelerator: Any, io: Any, precision: Any, options: dict[str, Any], /, **arguments: Any) -> None:
+        """`options` become attributes, and `arguments` are for the topology."""
+        vars(self).update(options)
+        if not isinstance(self.replay, bool) and self.replay != "require":
+            raise ValueError(f"replay={self.replay!r} is not valid. Pass True, False or 'require'.")
+        if not isinstance(self.compile, bool):
+            raise ValueError(f"compile={self.compile!r} is not valid. Pass True or False.")
+        self._cleanup, self._report = ExitStack(), Report()
         self.accelerator = accelerator or self.accelerator_class()
         self.accelerator_class.backend.require()
-        self._flag_precision = self._new_precision("32-true")
-        super().__init__(**{"accelerator": self._accelerator, self._precision_attribute: precision, **for_lightning})
+        if self.compile and self.accelerator.backend.is_lazy():
+            raise MisconfigurationException(
+                "compile=True needs Gaudi's eager mode, and this process is in lazy mode. "
+                "Set PT_HPU_LAZY_MODE=0 before Python starts, or pass compile=False."
+            )
+        self._topology = self._topology_class(self)
+        self._default_checkpoint_io = checkpoint_ios.XLACheckpointIO()
+        self._flag_precision = precisions.for_flag(self, "32-true")
+        for_lightning = {self._precision_attribute: precision, **self._topology.configure(**arguments)}
+        self._stock.__init__(accelerator=self.accelerator, **for_lightning)
         self.checkpoint_io = io
 
     @classmethod
     def names(cls) -> dict[str, dict[str, Any]]:
         """The values of `strategy=` that mean this class beside its accelerator, each with the arguments it implies."""
-        return {cls.strategy_name: {}}
+        return {cls.strategy_name: {}, **cls._topology_class.aliases}
 
     @classmethod
     def register_strategies(cls, strategy_registry: Any) -> None:
         for name, arguments in cls.names().items():
             if not name.startswith("ddp"):  # Those stay Lightning's, for other accelerators.
                 strategy_registry.register(name, cls, description=cls.__name__, override=True, **arguments)
+
+    def report(self) -> Report:
+        """Say which steps were replayed and traced and why, what was compiled, and where the time went."""
+        if not self.accelerator.backend.can_replay:
+            raise RuntimeError(f"{type(self).__name__} replays nothing, so it keeps no report. Use a profiler.")
+        if self._run and self._run.session:
+            self._run.session.watch.update()
+        return copy.deepcopy(self._report)
 
     @property
     def accelerator(self) -> Any:
@@ -73,92 +111,157 @@ class DeviceStrategy(NamesItsImport):
 
     @checkpoint_io.setter
     def checkpoint_io(self, io: CheckpointIO | None) -> None:
-        if io is not None:
-            self._check_checkpoint_io(io)
-        inner = io
-        while isinstance(inner, WrappingCheckpointIO):
-            if inner.checkpoint_io is None:
-                inner.checkpoint_io = self._default_checkpoint_io
-            inner = inner.checkpoint_io
+        if io is not None and self._precision_class:
+            checkpoint_ios.check(self, io)
+        checkpoint_ios.fill_wrappers(io, self._default_checkpoint_io)
         self._checkpoint_io: CheckpointIO | None = io
 
-    def __getstate__(self) -> dict[str, Any]:
-        state = getattr(super(), "__getstate__", lambda: vars(self))()
-        return {**state, **dict.fromkeys(self._of_this_run), "_cleanup": ExitStack()}
+    @property
+    def root_device(self) -> torch.device:
+        return self._topology.root_device
 
-    def _new_precision(self, name: str) -> Any:
-        raise NotImplementedError
+    @property
+    def parallel_devices(self) -> Any:
+        return self._parallel_devices
 
-    def _check_precision(self, plugin: Any) -> None:
-        raise NotImplementedError
+    @parallel_devices.setter
+    def parallel_devices(self, devices: Any) -> None:
+        self._parallel_devices = self._topology.choose(devices)
+        if devices and self.accelerator.backend.can_replay and self.accelerator.backend.kind() == "TPU":
+            self._cleanup.enter_context(_hiding_idle_tpu_warning())
 
-    def _check_checkpoint_io(self, io: CheckpointIO) -> None:
-        """Any will do, since it is given tensors of the host."""
+    def barrier(self, name: str | None = None, *args: Any, **kwargs: Any) -> None:
+        if self._topology.hosts:
+            self._topology.gather(None)
+        else:
+            self._stock.barrier(name, *args, **kwargs)
 
-    def _precision_to_hold(self, plugin: Any, held: Any) -> Any:
-        """Take the plug-in that a setter was given. One that stands for `precision=...` becomes `_flag_precision`."""
-        flag = lightning_private.precision_flag(held)
-        if flag and not held:
-            self._flag_precision = self._new_precision(flag)
-            return None
-        if flag and flag not in ("32-true", held.precision):
-            raise MisconfigurationException(
-                f"The strategy has precision {held.precision!r}, which contradicts precision={flag!r}. Pass only one."
-            )
-        if plugin is not None:
-            self._check_precision(plugin)
-        return plugin
+    def broadcast(self, obj: _T, src: int = 0) -> _T:
+        return (self._topology.hosts or self._stock).broadcast(obj, src)
 
-    def _warn_of_idle_devices(self, count: int, kind: str, alternative: str) -> None:
-        if count > 1:
-            rank_zero_warn(
-                f"Only {self.root_device} of the {count} {kind} will be used, so the global batch is "  # type: ignore[attr-defined]
-                f"one loader batch, not {count}. Pass devices=1, {alternative}."
-            )
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        return tensor if self._topology.hosts else self._stock.all_gather(tensor, group, sync_grads)
 
-    def _open(self) -> Device:
-        """Start the device, and leave on `_cleanup` what undoes that."""
-        raise NotImplementedError
-
-    def _start(self) -> Device:
-        return self._device or self._for_this_run("_device", self._open())
-
-    def _place(self, module: Module) -> None:
-        placement.to_device(module, self._start())
-
-    def _last_device(self) -> Device | None:
-        """The device whose generator a checkpoint after teardown should hold."""
-        return None
-
-    def _stop(self) -> None:
-        for name in self._of_this_run:
-            setattr(self, name, None)
-        self._cleanup.close()
-
-    def _for_this_run(self, name: str, value: _T) -> _T:
-        """Set an attribute that is None after teardown and in a pickle."""
-        self._of_this_run.add(name)
-        setattr(self, name, value)
-        return value
-
-    def _of_all_ranks(self, value: _T) -> list[_T]:
-        return [value]
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        return self._topology.vote(decision, all)
 
     def remove_checkpoint(self, filepath: str | Path) -> None:
-        if self.is_global_zero:  # type: ignore[attr-defined]
-            for_path(self.checkpoint_io, filepath).remove_checkpoint(filepath)
+        if self._stock.is_global_zero:
+            checkpoint_ios.for_path(self.checkpoint_io, filepath).remove_checkpoint(filepath)
+
+    def adapt_launcher(self) -> None:
+        if isinstance(self._topology, Processes):
+            self._topology.adapt(self._stock.launcher)
+
+    def join_group(self, backend: str, timeout: Any) -> None:
+        assert isinstance(self._topology, Processes)
+        self._topology.join(backend, timeout, self._start)
+
+    def setup_distributed(self) -> None:
+        getattr(self._stock, "set_world_ranks" if hasattr(self._stock, "set_world_ranks") else "_set_world_ranks")()
+        self.join_group(vars(self)["_process_group_backend"], vars(self)["_timeout"])
+
+    def determine_ddp_device_ids(self) -> None:
+        """With ids, DDP opens a CUDA stream, and passes `init_process_group` an argument that Gaudi's does not take."""
+
+    _setup_distributed, _determine_ddp_device_ids = setup_distributed, determine_ddp_device_ids  # Fabric's names.
+
+    def _configure_launcher(self) -> None:
+        self._stock._configure_launcher()
+        self.adapt_launcher()
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = getattr(self._stock, "__getstate__", lambda: vars(self))()
+        return {**state, **dict.fromkeys(self._of_run), "_cleanup": ExitStack()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        getattr(self._stock, "__setstate__", vars(self).update)(state)
+        if "_topology" not in state:
+            pickles.migrate(self)
+
+    @property
+    def _stock(self) -> Any:
+        """This strategy as Lightning's base class has it."""
+        return super()
+
+    def _adapt_flags(self, flags: Flags) -> None:
+        """A library that builds the Trainer passes its own idea of `accelerator="auto"` beside the user's strategy."""
+        given, own = flags["accelerator"], self.accelerator
+        if isinstance(given, str) and given in catalogue.DEVICES and given != own.backend.device_type:
+            given = named(given)
+        if isinstance(given, DeviceAccelerator):
+            self.accelerator = given
+        elif not isinstance(given, str):
+            return
+        elif given not in ("auto", own.backend.device_type):
+            rank_zero_warn(
+                f"accelerator={given!r} has no effect: {type(self).__name__} runs on {own.name()!r} devices."
+            )
+            if self._topology_class.drives_several and flags["devices"] in (1, [0]):  # That counted the other kind.
+                flags["devices"] = "auto"
+        flags["accelerator"] = "auto"
+        self.accelerator._adapt_flags(flags)
+
+    def _precision_for(self, flag: str, chosen: Any) -> Any:
+        """The plug-in for a Trainer's or Fabric's `precision=` and `plugins=`."""
+        if chosen is None:
+            self._flag_precision = precisions.for_flag(self, flag)
+        elif flag not in ("32-true", chosen.precision):
+            raise MisconfigurationException(
+                f"The strategy has precision {chosen.precision!r}, which contradicts precision={flag!r}. Pass only one."
+            )
+        return chosen or self._flag_precision
+
+    def _precision_to_hold(self, plugin: Any) -> Any:
+        """Lightning ignores `precision=` if the strategy holds a plug-in, so the last flag's is kept out of sight."""
+        if plugin is None or plugin is self._flag_precision:
+            return None
+        precisions.check(self, plugin)
+        return plugin
+
+    def _start(self) -> Run:
+        if self._run is None:
+            backend = self.accelerator.backend
+            with ExitStack() as on_failure:
+                on_failure.push(self._cleanup)
+                self._cleanup.enter_context(backend.claimed())
+                run = Run(self._topology.start, self._cleanup)
+                if backend.can_replay:
+                    run.activate(self._report, self.replay, self.debug)
+                on_failure.pop_all()
+            self._run = run
+        return self._run
+
+    def _stop(self) -> None:
+        vars(self).update(dict.fromkeys(self._of_run))
+        self._cleanup.close()
 
     def _read(self, path: str | Path, weights_only: bool | None) -> dict[str, Any]:
-        return for_path(self.checkpoint_io, path).load_checkpoint(path, weights_only=weights_only)
+        return checkpoint_ios.for_path(self.checkpoint_io, path).load_checkpoint(path, weights_only=weights_only)
 
     def _write(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any) -> None:
-        checkpoint = self._on_host(checkpoint)
-        write = partial(self.checkpoint_io.save_checkpoint, checkpoint, path, storage_options=storage_options)
-        agreement.together(self._of_all_ranks, write if self.is_global_zero else lambda: None)  # type: ignore[attr-defined]
+        run, io, hosts = self._run, self.checkpoint_io, self._topology.hosts
+        with run.blaming("work for a checkpoint") if run else ExitStack():
+            if hosts and self.state_dict_type == "sharded":
+                checkpoint_ios.check_for_shards(io, storage_options)
+                return sharded_checkpoint.save(checkpoint, str(path), run.engine if run else None, hosts)
+            # A wrapper may write from another thread, by when the device's tensors have changed.
+            if run:
+                run.engine.cut()
+            checkpoint = (
+                placement.host_copy(checkpoint, run.engine.download) if run else checkpoint_ios.on_host(checkpoint)
+            )
+        write = partial(io.save_checkpoint, checkpoint, path, storage_options=storage_options)
+        agreement.together(self._topology.gather, write if self._stock.is_global_zero else lambda: None)
 
-    def _on_host(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        """A wrapper may write from another thread, by when the device's tensors have changed."""
-        if self._device is None:
-            return on_host(checkpoint)
-        self._device.cut()
-        return placement.host_copy(checkpoint, self._device.download)
+
+@contextmanager
+def _hiding_idle_tpu_warning() -> Iterator[None]:
+    """Lightning recognises only its own accelerator, and is about to warn that the TPU is idle."""
+    warnings.filterwarnings("ignore", message="TPU available but not used")
+    entry = warnings.filters[0]
+    try:
+        yield
+    finally:
+        if entry in warnings.filters:
+            warnings.filters.remove(entry)  # type: ignore[attr-defined]

@@ -2,7 +2,7 @@
 
 from sparkgap.engines.base import Runtime
 from sparkgap.replay.metrics import HostMetrics
-from sparkgap.replay.update.updater import Updater
+from sparkgap.replay.updater import Updater
 from sparkgap.report.watch import Watch
 from sparkgap.state.interrupts import HeldInterrupt
 

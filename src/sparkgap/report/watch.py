@@ -16,11 +16,13 @@ _EXPECTED_COMPILES = 12
 
 
 class Watch:
-    def __init__(self, report: Report, runtime: Runtime, framework: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self, report: Report, runtime: Runtime, framework: tuple[str, ...], say: Callable[[str], None]
+    ) -> None:
         """`framework` holds the folders of the library that runs the loop, whose own host reads are not the user's."""
         self.report = report
         self.show_compiling: Callable[[], AbstractContextManager[None]] = nullcontext
-        self.say: Callable[[str], None] = lambda _: None
+        self.say = say
         self.cause = ""
         """Why the step that is running would compile."""
         self.slow_seconds = 0.0

@@ -1,9 +1,6 @@
 """The names of `sparkgap.fabric`, for `lightning_fabric`."""
 
-from importlib import import_module
+import sparkgap.fabric
 
-from sparkgap.core import exports
-
-_SOURCE = "sparkgap.standalone.plugins.fabric"
-__all__ = list(import_module(_SOURCE).__all__)
-__getattr__, __dir__ = exports.lazily(globals(), _SOURCE)
+__all__ = list(sparkgap.fabric.__all__)
+__getattr__, __dir__ = sparkgap._lazily(globals(), "sparkgap.standalone.plugins.fabric")

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sparkgap.core import trees
 from sparkgap.engines.base import Device
 
 KEY = "sparkgap"
@@ -26,7 +27,7 @@ def capture(device: Device | None, generators: Sequence[torch.Generator] = ()) -
         "version": VERSION,
         "torch": torch.get_rng_state(),
         "python": [python_version, list(python_words), python_gauss],
-        "numpy": _as_lists(numpy),
+        "numpy": trees.walk(numpy, lambda x: x.tolist() if isinstance(x, np.ndarray | np.generic) else x),
         "generators": [generator.get_state() for generator in generators],
     }
     if device is not None and (state := device.random_state()) is not None:
@@ -109,9 +110,3 @@ def _flaw(entry: Any, needs_position: bool) -> str | None:
 def _python_state(stored: Any) -> tuple[Any, ...]:
     version, words, gauss = stored
     return version, tuple(words), gauss
-
-
-def _as_lists(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _as_lists(item) for key, item in value.items()}
-    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value

@@ -1,11 +1,10 @@
 """A checkpoint as a directory of torch.distributed.checkpoint, to which each host writes its own shards."""
 
-import copy
 import io
 import os
 import posixpath
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,6 +13,7 @@ from fsspec.core import url_to_fs
 from torch import Tensor
 
 from sparkgap.cluster.hosts import Hosts
+from sparkgap.core import trees
 from sparkgap.engines.base import MeshRuntime
 from sparkgap.state import contents, placement, storage
 
@@ -119,18 +119,22 @@ def _write_shards(tensors: dict[str, Tensor], url: str, planner: Any) -> None:
         raise cause from None
 
 
-def _replace(value: Any, function: Any, name: str = "") -> Any:
-    """Pass the tensors in nested dictionaries and lists through `function`, with a name for each."""
-    if type(value) is Tensor and value.dim() > 0 and value.numel() > 0 and value.layout == torch.strided:
-        return function(name, value)
-    if isinstance(value, dict):
-        result = copy.copy(value)
-        for key, item in value.items():
-            result[key] = _replace(item, function, f"{name}/{key}" if isinstance(key, str) else f"{name}[{key!r}]")
-        return result
-    if type(value) is list:
-        return [_replace(item, function, f"{name}[{index}]") for index, item in enumerate(value)]
-    return value
+def _replace(checkpoint: Any, function: Callable[[str, Tensor], Tensor]) -> Any:
+    """Pass the tensors that are stored in shards through `function`. The choice and the names are the format."""
+
+    def is_leaf(value: Any) -> bool:
+        return not isinstance(value, dict) and type(value) is not list
+
+    def spell(_: Any, key: Any) -> str:
+        return f"/{key}" if isinstance(key, str) else f"[{key!r}]"
+
+    def replace(leaf: Any) -> Any:
+        name, _ = next(named)
+        is_stored = type(leaf) is Tensor and leaf.dim() > 0 and leaf.numel() > 0 and leaf.layout == torch.strided
+        return function(name, leaf) if is_stored else leaf
+
+    named = iter(trees.named_leaves(checkpoint, spell, is_leaf))
+    return trees.walk(checkpoint, replace, is_leaf=is_leaf)
 
 
 @contextmanager

@@ -11,7 +11,8 @@ import torch
 
 from sparkgap.cluster import libtpu
 from sparkgap.cluster.hosts import Hosts
-from sparkgap.engines.base import Memory, MeshRuntime, Runtime, Spec
+from sparkgap.cluster.spec import Spec
+from sparkgap.engines.base import Held, Memory, MeshRuntime, Runtime
 from sparkgap.engines.torch_xla import loader
 
 _R = TypeVar("_R", bound=Runtime)
@@ -165,6 +166,12 @@ def _with_exact_scatter(runtime: _R) -> _R:
             "Set XLA_DENSE_SCATTER_FACTOR=0 before Python starts (in a notebook, restart the kernel)."
         )
     return runtime
+
+
+def start_dry(mesh: Mapping[str, int], held: Callable[[], list[Held]], with_values: bool) -> Runtime:
+    from sparkgap.engines.torch_xla.dry import DryRuntime
+
+    return DryRuntime(mesh, held, with_values)
 
 
 @functools.cache

@@ -4,7 +4,6 @@ import json
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import NamedTuple
 from unittest import mock
 
 import torch
@@ -12,25 +11,12 @@ import torch_xla.core.xla_model as xm
 from torch import Tensor
 from torch_xla.experimental.stablehlo_custom_call import stablehlo_custom_call
 
+from sparkgap.cluster.spec import Spec
 from sparkgap.core.torch_private import storage_id
-from sparkgap.engines.base import Spec, TensorFunction
+from sparkgap.engines.base import Held, TensorFunction, bytes_per_chip
 from sparkgap.engines.exported import PIN, Program
 from sparkgap.engines.torch_xla import bounds, private, program, reads
 from sparkgap.engines.torch_xla.engine import XLARuntime
-
-
-class Held(NamedTuple):
-    """A tensor that training keeps on the devices."""
-
-    tensor: Tensor
-    spec: Spec
-    stays: bool
-    """Whether it takes memory during programs that do not use it."""
-
-
-def bytes_per_chip(tensor: Tensor, spec: Spec, mesh: Mapping[str, int]) -> int:
-    ways = [math.prod(mesh[axis] for axis in axes) for axes in spec] or [1] * tensor.dim()
-    return math.prod(-(-size // way) for size, way in zip(tensor.shape, ways, strict=True)) * tensor.element_size()
 
 
 class DryRuntime(XLARuntime):

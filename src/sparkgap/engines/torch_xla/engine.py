@@ -203,6 +203,9 @@ class XLARuntime:
     def upload_like(self, tensors: Sequence[Tensor], model: Tensor) -> list[Tensor]:
         return self.upload(tensors)
 
+    def spread(self, batch: Any) -> Any:
+        return batch
+
     def is_whole(self, tensor: Tensor) -> bool:
         return True
 

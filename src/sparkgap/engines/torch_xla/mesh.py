@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning_utilities import apply_to_collection
 from torch import Tensor
 from torch_xla.distributed import spmd
 
-from sparkgap.engines.base import Spec, TensorFunction
+from sparkgap.cluster.spec import Spec
+from sparkgap.core import trees
+from sparkgap.engines.base import TensorFunction
 from sparkgap.engines.torch_xla import private, program
 from sparkgap.engines.torch_xla.engine import XLARuntime
 
@@ -52,7 +53,7 @@ class XLAMeshRuntime(XLARuntime):
                 private.spmd.place(tensor, self._mesh.get_op_sharding(_partition(spec)))
             return tensor
 
-        return apply_to_collection(batch, Tensor, split, allow_frozen=True)
+        return trees.map_tensors(batch, split)
 
     def upload_parts(self, tensors: Sequence[Tensor], axis: str) -> list[Tensor] | None:
         hosts, ways = self._mesh.size() // self._local_count, self._mesh.mesh_shape[0]

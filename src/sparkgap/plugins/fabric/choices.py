@@ -2,14 +2,9 @@
 
 from ..choices import Choices
 from ..namespace import FabricStrategy
-from .eager import HPUDDPStrategy, SingleHPUStrategy, SingleTorchTPUStrategy, TorchTPUDDPStrategy
-from .xla import SingleDeviceXLAStrategy, XLAStrategy
+from . import eager, xla
 
-CHOICES = Choices(
-    (SingleDeviceXLAStrategy, XLAStrategy),
-    (SingleHPUStrategy, HPUDDPStrategy),
-    (SingleTorchTPUStrategy, TorchTPUDDPStrategy),
-)
+CHOICES = Choices(xla, eager)
 
 
 def auto_strategy() -> FabricStrategy | str:

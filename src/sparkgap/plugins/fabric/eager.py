@@ -1,83 +1,72 @@
 """The Fabric strategies for Gaudi and TorchTPU. Their arguments are the Trainer's, with `precision` for the plug-in."""
 
-from collections.abc import Callable
-from functools import partial
+from datetime import timedelta
 from typing import Any
 
-from torch.nn import Module
-from typing_extensions import override
-
-from sparkgap.backends.eager import EagerBackend
+import torch
 
 from ..accelerator import HPUAccelerator, TorchTPUAccelerator
-from ..eager import EagerDDP, OnEagerDevice, OneEagerDevice
-from ..namespace import FabricDDPStrategy, FabricSingleDeviceStrategy, fabric
+from ..namespace import (
+    CheckpointIO,
+    ClusterEnvironment,
+    FabricAccelerator,
+    FabricDDPStrategy,
+    FabricSingleDeviceStrategy,
+)
+from ..topology.processes import Processes
+from ..topology.single import OneUnit
 from .strategy import LoopStrategy
 
 
-class EagerLoop(OnEagerDevice, LoopStrategy):
-    """Compiles modules if asked to, and ends a lazy graph before each forward pass and around each update."""
-
-    _plugins = fabric.plugins
-
-    @override
-    def setup_module(self, module: Module) -> Any:
-        self._start()
-        if self._backend.is_lazy():
-            # Overriding `backward` instead would make Fabric refuse a plain `loss.backward()`.
-            self._cleanup.callback(module.register_forward_pre_hook(partial(_cut, self._backend)).remove)
-        module = super().setup_module(module)
-        return self._compiled(module) if self.compile else module
-
-    @override
-    def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
-        stock = super().optimizer_step
-
-        def step(hold: Callable[[], None]) -> Any:
-            hold()
-            self._backend.cut()
-            return stock(optimizer, **kwargs)
-
-        return self._update(step)
+def _on_one(
+    self: Any,
+    device: int | str | torch.device | None = None,
+    accelerator: FabricAccelerator | None = None,
+    checkpoint_io: CheckpointIO | None = None,
+    precision: Any = None,
+    compile: bool = False,
+) -> None:
+    LoopStrategy.__init__(self, accelerator, checkpoint_io, precision, {"compile": compile}, device=device)
 
 
-def _cut(backend: EagerBackend, *_: Any) -> None:
-    backend.cut()
+def _on_several(
+    self: Any,
+    accelerator: FabricAccelerator | None = None,
+    parallel_devices: list[torch.device] | None = None,
+    cluster_environment: ClusterEnvironment | None = None,
+    checkpoint_io: CheckpointIO | None = None,
+    precision: Any = None,
+    timeout: timedelta = timedelta(minutes=30),
+    compile: bool = False,
+    **kwargs: Any,
+) -> None:
+    kwargs.update(parallel_devices=parallel_devices, cluster_environment=cluster_environment, timeout=timeout)
+    LoopStrategy.__init__(self, accelerator, checkpoint_io, precision, {"compile": compile}, **kwargs)
 
 
-class SingleEagerStrategy(OneEagerDevice, EagerLoop, FabricSingleDeviceStrategy):
-    pass
-
-
-class EagerDDPStrategy(EagerDDP, EagerLoop, FabricDDPStrategy):
-    @override
-    def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        return self._reduce(super().all_reduce, tensor, group, reduce_op)
-
-
-class SingleHPUStrategy(SingleEagerStrategy):
+class SingleHPUStrategy(LoopStrategy, FabricSingleDeviceStrategy):
     """Run a Fabric loop on one Gaudi card."""
 
-    strategy_name = "single_hpu"
-    accelerator_class = HPUAccelerator
+    strategy_name, accelerator_class, _topology_class = "single_hpu", HPUAccelerator, OneUnit
+    __init__ = _on_one
 
 
-class HPUDDPStrategy(EagerDDPStrategy):
+class HPUDDPStrategy(LoopStrategy, FabricDDPStrategy):
     """Run a Fabric loop on several Gaudi cards, with one process for each."""
 
-    strategy_name = "hpu_ddp"
-    accelerator_class = HPUAccelerator
+    strategy_name, accelerator_class, _topology_class = "hpu_ddp", HPUAccelerator, Processes
+    starts_processes, __init__ = True, _on_several
 
 
-class SingleTorchTPUStrategy(SingleEagerStrategy):
+class SingleTorchTPUStrategy(LoopStrategy, FabricSingleDeviceStrategy):
     """Run a Fabric loop on one TPU device, through TorchTPU."""
 
-    strategy_name = "single_torch_tpu"
-    accelerator_class = TorchTPUAccelerator
+    strategy_name, accelerator_class, _topology_class = "single_torch_tpu", TorchTPUAccelerator, OneUnit
+    __init__ = _on_one
 
 
-class TorchTPUDDPStrategy(EagerDDPStrategy):
+class TorchTPUDDPStrategy(LoopStrategy, FabricDDPStrategy):
     """Run a Fabric loop on several TPU devices through TorchTPU, with one process for each."""
 
-    strategy_name = "torch_tpu_ddp"
-    accelerator_class = TorchTPUAccelerator
+    strategy_name, accelerator_class, _topology_class = "torch_tpu_ddp", TorchTPUAccelerator, Processes
+    starts_processes, __init__ = True, _on_several

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.nn import Module
@@ -12,7 +12,9 @@ from sparkgap.core import trees
 
 from ..namespace import FOR_FABRIC, HalfPrecision
 from ..precision import DevicePrecision
-from .steps import FabricSteps
+
+if TYPE_CHECKING:
+    from .steps import FabricSteps
 
 
 class XLAPrecision(DevicePrecision):
@@ -25,7 +27,7 @@ class XLAPrecision(DevicePrecision):
         # In mixed precision too, Fabric casts a module's inputs down and its outputs back.
         self._edges = self._dtypes if self.precision == "32-true" else HalfPrecision("bf16-true")
         self.steps: FabricSteps | None = None
-        """Set by the strategy, which has no other way to see forward and backward passes."""
+        """Set by those steps, which have no other way to see forward and backward passes."""
 
     @override
     def convert_input(self, data: Any) -> Any:
@@ -49,7 +51,7 @@ class XLAPrecision(DevicePrecision):
             return module(*args, **kwargs)
         args, kwargs = _cast((args, kwargs), torch.bfloat16)
         if self.precision == "bf16-mixed":
-            with torch.autocast("xla", torch.bfloat16, cache_enabled=False):
+            with torch.autocast(self._backend.device_type, torch.bfloat16, cache_enabled=False):
                 output = module(*args, **kwargs)
         else:
             with self._dtypes.forward_context():

@@ -16,13 +16,14 @@ from sparkgap.replay.capture.policy import StandIn
 from sparkgap.replay.function import FunctionStep, LoopPolicy
 from sparkgap.report.record import Report, Unreplayable
 
-from .. import lightning_private
 from ..namespace import Fabric
+from ..private import wrappers
 from .steps import FabricSteps
 from .xla import SingleDeviceXLAStrategy
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
+_XLA = SingleDeviceXLAStrategy.accelerator_class.backend
 
 
 class ReplayedStep(Generic[_P, _T]):
@@ -56,7 +57,7 @@ class ReplayedStep(Generic[_P, _T]):
 
     def _find_steps(self, tensors: list[Tensor]) -> FabricSteps | None:
         """Use the latest Fabric on the arguments' device, or else start that device. None means that there is none."""
-        device = next((tensor.device for tensor in tensors if tensor.device.type == "xla"), None)
+        device = next((tensor.device for tensor in tensors if tensor.device.type == _XLA.device_type), None)
         if self._steps and self._steps.is_active and device in (None, self._steps.session.runtime.device):
             return self._steps
         steps = FabricSteps.latest(device)
@@ -89,13 +90,13 @@ class _FabricPolicy(LoopPolicy):
                 **dict.fromkeys(("log", "log_dict", "print"), effects.tell_later),
             }
             return stand_ins.get(name)
-        if isinstance(owner, lightning_private.FabricModule) and name == "forward":
-            return lightning_private.forward_without_hooks
+        if isinstance(owner, wrappers.FabricModule) and name == "forward":
+            return wrappers.forward_without_hooks
         return super().attribute(owner, name)
 
     def call(self, callee: Any) -> StandIn | None:
-        if isinstance(callee, lightning_private.FabricModule):
-            return lightning_private.forward_without_hooks
+        if isinstance(callee, wrappers.FabricModule):
+            return wrappers.forward_without_hooks
         return super().call(callee)
 
 
@@ -112,7 +113,7 @@ class _FabricStep(FunctionStep):
 
     def _optimizer_of(self, call: Call) -> Optimizer | None:
         optimizer = super()._optimizer_of(call)
-        return optimizer and lightning_private.unwrapped_optimizer(optimizer)
+        return optimizer and wrappers.unwrapped_optimizer(optimizer)
 
     def _runs_on_host(self, call: Call) -> bool:
         return (isinstance(call.owner, Fabric) and call.name in ("log", "log_dict")) or super()._runs_on_host(call)

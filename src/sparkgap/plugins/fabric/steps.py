@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from sparkgap.core import torch_private
 from sparkgap.core.trees import tensors_in
 from sparkgap.replay.session import Session
-from sparkgap.replay.update.updater import unfused
+from sparkgap.replay.updater import unfused
 
 
 class FabricSteps:
@@ -34,6 +34,9 @@ class FabricSteps:
     @property
     def is_active(self) -> bool:
         return self in self._active
+
+    def adopt(self, module: torch.nn.Module, precision: Any) -> None:
+        precision.steps = self
 
     def release(self) -> None:
         self._active.remove(self)
@@ -73,13 +76,13 @@ class FabricSteps:
     def _note_backward(self, _: torch.Tensor) -> None:
         self._step_is_over = True
 
-    def optimizer_step(self, optimizer: Optimizer, plain_step: Callable[[], Any], has_closure: bool) -> Any:
+    def optimizer_step(self, optimizer: Optimizer, stock: Callable[[], Any], has_closure: bool) -> Any:
         if not self.is_in_step:
             self.session.interrupt.hold()
         try:
             if has_closure:
                 with unfused(optimizer):
-                    result = plain_step()
+                    result = stock()
             else:
                 self.session.updater.step(optimizer, replay=False, note=lambda _: None)  # All of such a step is traced.
                 result = None

@@ -1,11 +1,11 @@
-"""What Fabric's strategies have in common: placement and checkpoints."""
+"""The front end of every strategy for Fabric."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, ClassVar
 from unittest import mock
 
 import torch
@@ -15,14 +15,20 @@ from typing_extensions import override
 
 from sparkgap.state import agreement, optimizer_state, placement, random_state
 
-from .. import lightning_private
-from ..namespace import FOR_FABRIC, FabricPrecision, FabricStrategy
+from ..batches import Uploading
+from ..namespace import FOR_FABRIC, FabricPrecision, FabricStrategy, fabric
+from ..private import wrappers
+from ..run import Run
 from ..strategy import DeviceStrategy
+from .plain import PlainSteps
 
 
 class LoopStrategy(DeviceStrategy, FabricStrategy):
     exported_by = (FOR_FABRIC,)
+    _plugins: ClassVar[Any] = fabric.plugins
     _precision_attribute = "precision"
+    _of_run = ("_run", "_steps")
+    _steps: Any = None
 
     @property
     @override
@@ -31,12 +37,25 @@ class LoopStrategy(DeviceStrategy, FabricStrategy):
 
     @precision.setter
     def precision(self, plugin: FabricPrecision | None) -> None:
-        self._precision = self._precision_to_hold(plugin, self._precision)
+        self._precision = self._precision_to_hold(plugin)
 
     @override
     def setup_environment(self) -> None:
         super().setup_environment()
         self._start()
+
+    @override
+    def teardown(self) -> None:
+        try:
+            super().teardown()
+        finally:
+            self._stop()
+
+    @override
+    def tensor_init_context(self) -> AbstractContextManager[Any]:
+        if self.accelerator.backend.can_replay:
+            self._start().engine.follow_host_seed()
+        return super().tensor_init_context()
 
     @override
     def module_init_context(self, empty_init: bool | None = None) -> AbstractContextManager[Any]:
@@ -48,14 +67,39 @@ class LoopStrategy(DeviceStrategy, FabricStrategy):
 
     @override
     def module_to_device(self, module: Module) -> None:
-        self._place(module)
+        self._topology.place(module, self._start().engine)
+
+    @override
+    def setup_module(self, module: Module) -> Any:
+        self._start()
+        self._steps.adopt(module, self.precision)
+        module = super().setup_module(module)
+        return self.accelerator.backend.compiled(module) if self.compile else module
 
     @override
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
         # State that was loaded or built before `setup` is still on the host.
         for parameter, state in optimizer.state.items():
-            placement.state_to_device(state, parameter, self._start())
+            placement.state_to_device(state, parameter, self._start().engine)
         return optimizer
+
+    @override
+    def process_dataloader(self, dataloader: Any) -> Any:
+        if not self._topology.hosts:
+            return dataloader
+        engine = self._start().engine
+        return Uploading(
+            self._topology.loader(dataloader, engine, may_split=True, may_upload=True, is_training=True), engine
+        )
+
+    @override
+    def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
+        self._start()
+        return self._steps.optimizer_step(optimizer, partial(super().optimizer_step, optimizer, **kwargs), bool(kwargs))
+
+    @override
+    def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        return self._topology.reduce(self._stock.all_reduce, tensor, group, reduce_op)
 
     @override
     def save_checkpoint(
@@ -65,11 +109,12 @@ class LoopStrategy(DeviceStrategy, FabricStrategy):
         storage_options: Any = None,
         filter: dict[str, Callable[[str, Any], bool]] | None = None,
     ) -> None:
-        if self._device:
-            self._device.cut()  # Work that is waiting may draw random numbers.
-        checkpoint = lightning_private.fabric_checkpoint(self, state, filter)
+        engine = self._run.engine if self._run else None
+        if engine:
+            engine.cut()  # Work that is waiting may draw random numbers.
+        checkpoint = wrappers.fabric_checkpoint(self, state, filter)
         if _is_resumable(state):
-            checkpoint[random_state.KEY] = random_state.combine(self._of_all_ranks(random_state.capture(self._device)))
+            checkpoint[random_state.KEY] = random_state.combine(self._topology.gather(random_state.capture(engine)))
         self._write(checkpoint, path, storage_options)
 
     @override
@@ -78,33 +123,43 @@ class LoopStrategy(DeviceStrategy, FabricStrategy):
     ) -> dict[str, Any]:
         read, entry = partial(self._read, path, weights_only), None
         if _is_resumable(state):
-            checkpoint = agreement.resume_alike(self._of_all_ranks, path, read)
+            checkpoint = agreement.resume_alike(self._topology.gather, path, read)
             entry = random_state.read(checkpoint, self.global_rank, self.world_size, path)  # type: ignore[attr-defined]
         elif isinstance(state, Module | Optimizer):  # `load_raw` may be called on one rank alone.
             checkpoint = read()
         else:
-            checkpoint, _ = agreement.together(self._of_all_ranks, read)
-        values = state.values() if isinstance(state, dict) else [state]
+            checkpoint, _ = agreement.together(self._topology.gather, read)
+        if self._run and isinstance(state, Optimizer):
+            checkpoint = self._topology.loadable(checkpoint, state, self._run.engine)
+        given = state if isinstance(state, dict) else {"": state}
+        optimizers = {key: value for key, value in given.items() if isinstance(value, Optimizer)}
+        for key in optimizers.keys() & checkpoint.keys() if self._run else ():
+            checkpoint[key] = self._topology.loadable(checkpoint[key], optimizers[key], self._start().engine)
         with (
             # Lightning reads and applies in one method, and the ranks have to agree in between.
             mock.patch.object(self, "_checkpoint_io", SimpleNamespace(load_checkpoint=lambda *_, **__: checkpoint)),
-            optimizer_state.checking([value for value in values if isinstance(value, Optimizer)], path),
+            optimizer_state.checking(optimizers.values(), path),
         ):
             remainder = super().load_checkpoint(path, state, strict, weights_only)
-        if self._device:
-            self._device.cut()
+        if self._run:
+            self._run.engine.cut()
         if entry:
-            random_state.restore(entry, self._start())
+            random_state.restore(entry, self._start().engine)
         if state:
             remainder.pop(random_state.KEY, None)
         return remainder
 
     @override
-    def teardown(self) -> None:
-        try:
-            super().teardown()
-        finally:
-            self._stop()
+    def _start(self) -> Run:
+        run = super()._start()
+        if self._steps is None and run.session:
+            from .steps import FabricSteps
+
+            self._steps = FabricSteps(run.session)
+            run.cleanup.callback(self._steps.release)
+        elif self._steps is None:
+            self._steps = PlainSteps(run, self.accelerator.backend.is_lazy())
+        return run
 
 
 def _is_resumable(state: Any) -> bool:

@@ -1,89 +1,59 @@
-"""The Fabric strategies for XLA devices."""
+"""The Fabric strategies for XLA devices. Their arguments are the Trainer's, with `precision` for the plug-in."""
 
-from contextlib import AbstractContextManager, ExitStack
-from functools import partial
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Literal
 
-from torch.nn import Module
-from torch.optim import Optimizer
-from typing_extensions import override
+import torch
 
-from sparkgap.engines.base import Runtime
-from sparkgap.state import placement
-
-from ..namespace import FabricParallelStrategy, FabricSingleDeviceStrategy
-from ..spmd import OnXLAMesh, Uploading
-from ..xla import OneXLADevice, OnXLA
+from ..accelerator import XLAAccelerator
+from ..namespace import CheckpointIO, FabricAccelerator, FabricParallelStrategy, FabricSingleDeviceStrategy
+from ..topology.mesh import Mesh, host_count, host_index
+from ..topology.single import OneOfHost
 from .precision import XLAPrecision
-from .steps import FabricSteps
 from .strategy import LoopStrategy
 
 
-class CuttingStrategy(OnXLA, LoopStrategy):
-    """Ends the graph after each step of the user's loop."""
+class SingleDeviceXLAStrategy(LoopStrategy, FabricSingleDeviceStrategy):
+    """Run a Fabric loop on one XLA device."""
 
-    _precision_class = XLAPrecision
-    _steps: FabricSteps | None = None
+    strategy_name, _topology_class = "single_xla", OneOfHost
+    accelerator_class, _precision_class = XLAAccelerator, XLAPrecision
 
-    @override
-    def tensor_init_context(self) -> AbstractContextManager[Any]:
-        self._started_session().runtime.follow_host_seed()
-        return super().tensor_init_context()
-
-    @override
-    def setup_module(self, module: Module) -> Module:
-        self._start()
-        assert self._steps and isinstance(self.precision, XLAPrecision)
-        self.precision.steps = self._steps
-        return module
-
-    @override
-    def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
-        self._start()
-        assert self._steps
-        plain_step = partial(super().optimizer_step, optimizer, **kwargs)
-        return self._steps.optimizer_step(optimizer, plain_step, has_closure=bool(kwargs))
-
-    @override
-    def _open(self) -> Runtime:
-        runtime = super()._open()
-        assert self._session
-        self._cleanup.callback(self._for_this_run("_steps", FabricSteps(self._session)).release)
-        return runtime
+    def __init__(
+        self,
+        device: int | str | torch.device | None = None,
+        accelerator: FabricAccelerator | None = None,
+        checkpoint_io: CheckpointIO | None = None,
+        precision: Any = None,
+        debug: bool = False,
+        replay: bool | Literal["require"] = True,
+    ) -> None:
+        super().__init__(accelerator, checkpoint_io, precision, {"debug": debug, "replay": replay}, device=device)
 
 
-class SingleDeviceXLAStrategy(OneXLADevice, CuttingStrategy, FabricSingleDeviceStrategy):
-    """Run a Fabric loop on one XLA device.
+class XLAStrategy(LoopStrategy, FabricParallelStrategy):
+    """Run a Fabric loop on all XLA devices of a host or a pod, with the results of one device on the global batch."""
 
-    The arguments are those of the Trainer's strategy, with `precision` for `precision_plugin`, as Fabric names it.
-    """
+    strategy_name, _topology_class = "xla", Mesh
+    accelerator_class, _precision_class = XLAAccelerator, XLAPrecision
+    global_rank, node_rank, local_rank, world_size, num_nodes = host_index, host_index, 0, host_count, 1
+    # Otherwise Lightning would add a sampler that repeats samples to make the hosts' parts equal.
+    is_distributed = False
+    distributed_sampler_kwargs: Any = None
 
-
-class XLAStrategy(OnXLAMesh, CuttingStrategy, FabricParallelStrategy):
-    """Run a Fabric loop on all XLA devices of a host or a pod.
-
-    The arguments are those of the Trainer's strategy, with `precision` for `precision_plugin`, as Fabric names it.
-    """
-
-    @override
-    def process_dataloader(self, dataloader: Any) -> Any:
-        loader = self._global_loader(dataloader, may_split=True, may_upload=True, is_training=True)
-        return Uploading(loader, self._started_mesh()[0])
-
-    @override
-    def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        return tensor
-
-    @override
-    def load_checkpoint(
-        self, path: str | Path, state: Any = None, strict: bool = True, weights_only: bool | None = None
-    ) -> dict[str, Any]:
-        def shard(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-            return placement.saved_state_to_device(saved, optimizer, self._start())
-
-        with ExitStack() as stack:
-            for value in state.values() if isinstance(state, dict) else [state]:
-                if isinstance(value, Optimizer):
-                    stack.callback(value.register_load_state_dict_pre_hook(shard).remove)
-            return super().load_checkpoint(path, state, strict, weights_only)
+    def __init__(
+        self,
+        sharding: Literal["data", "fsdp"] = "data",
+        split_batches: bool = False,
+        mesh: dict[str, int] | None = None,
+        rules: dict[str, Sequence[Any]] | None = None,
+        replay: bool | Literal["require"] = True,
+        state_dict_type: Literal["full", "sharded"] = "full",
+        accelerator: FabricAccelerator | None = None,
+        checkpoint_io: CheckpointIO | None = None,
+        precision: Any = None,
+        debug: bool = False,
+    ) -> None:
+        layout = {"sharding": sharding, "split_batches": split_batches, "mesh": mesh, "rules": rules}
+        options = {"debug": debug, "replay": replay, "state_dict_type": state_dict_type, **layout}
+        super().__init__(accelerator, checkpoint_io, precision, options)

@@ -9,14 +9,16 @@ from torch import Tensor
 from torch.nn import Module
 from typing_extensions import override
 
+from sparkgap.backends import xla
 from sparkgap.cluster import batching
 from sparkgap.cluster.sharding import Sharding
-from sparkgap.engines.base import Runtime, Spec
+from sparkgap.cluster.spec import Spec
+from sparkgap.engines.base import Device, Held, bytes_per_chip
 from sparkgap.engines.exported import Refusal, Settings, Step
-from sparkgap.engines.torch_xla.dry import DryRuntime, Held, bytes_per_chip
 from sparkgap.state import placement
 
 from ..namespace import LightningModule, Trainer
+from ..topology.single import OneOfHost
 from .xla import SingleDeviceXLAStrategy
 
 _BATCHES = 1000
@@ -41,33 +43,37 @@ def trace_step(module: LightningModule, batch: Any, settings: Settings, with_val
     raise Refusal(f"{type(module).__name__} stopped before its second training step, so there is no step to judge.")
 
 
+class _Dry(OneOfHost):
+    @override
+    def start(self) -> Device:
+        return self._strategy._dry
+
+    @override
+    def place(self, module: Module, engine: Device) -> None:
+        try:
+            specs = self._strategy._sharding.of_parameters(module)
+        except ValueError as error:
+            raise Refusal(str(error)) from error
+        module.zero_grad()
+        placement.to_device(module, engine, sources=("cpu", "meta"))
+        self._strategy._specs = specs
+
+
 class _DryStrategy(SingleDeviceXLAStrategy):
+    _topology_class = _Dry
+
     def __init__(self, sharding: Sharding, with_values: bool) -> None:
         super().__init__()
         self._sharding, self._with_values = sharding, with_values
         self._specs: dict[int, Spec] | None = None
         self._batch: list[Tensor] = []
-
-    @override
-    def _start_runtime(self) -> Runtime:
-        self._dry = DryRuntime(self._sharding.mesh, self._held, self._with_values)
-        return self._dry
+        self._dry: Any = xla.library().start_dry(sharding.mesh, self._held, with_values)
 
     @override
     @contextmanager
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
         with super().tensor_init_context(empty_init), nullcontext() if self._with_values else torch.device("meta"):
             yield
-
-    @override
-    def _place(self, module: Module) -> None:
-        try:
-            specs = self._sharding.of_parameters(module)
-        except ValueError as error:
-            raise Refusal(str(error)) from error
-        module.zero_grad()
-        placement.to_device(module, self._dry, sources=("cpu", "meta"))
-        self._specs = specs
 
     @override
     def teardown(self) -> None:

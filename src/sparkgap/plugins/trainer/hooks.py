@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from .. import lightning_private
 from ..namespace import Callback, LightningModule, Trainer
+from ..private import loaders
 from .precision import XLAPrecision
 
 
@@ -42,7 +42,7 @@ def around_update(trainer: Trainer) -> Callable[..., Any] | None:
 
 def batch_transfer(trainer: Trainer) -> Callable[..., Any] | None:
     """Code that takes over the move of a batch to the device."""
-    return _override([lightning_private.transfer_hook_owner(trainer)], LightningModule, ("transfer_batch_to_device",))
+    return _override([loaders.transfer_hook_owner(trainer)], LightningModule, ("transfer_batch_to_device",))
 
 
 def before_transfer(trainer: Trainer) -> Callable[..., Any] | None:

@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 from unittest import mock
 
-from .. import lightning_private
 from ..namespace import Trainer
+from ..private import logged
 
 _NO_BATCH = (None, None)
 
@@ -20,7 +20,7 @@ class LateLog:
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
-        self._values = lightning_private.TrainingValues(trainer)
+        self._values = logged.TrainingValues(trainer)
         self._log: Callable[[], Any] | None = None
         self._batch: tuple[Any, Any] = _NO_BATCH
         self._end_batch: Callable[[], None] | None = None

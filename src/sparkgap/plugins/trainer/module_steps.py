@@ -16,8 +16,8 @@ from sparkgap.replay.session import Session
 from sparkgap.replay.step import Step
 from sparkgap.report.record import Unreplayable
 
-from .. import lightning_private
 from ..namespace import LightningModule, Trainer
+from ..private import logged
 
 _LOGGING = ("log", "log_dict")
 
@@ -37,7 +37,7 @@ class _ModulePolicy(Policy):
         return super().attribute(owner, name)
 
 
-class ModuleSteps(Step):
+class ModuleStep(Step):
     """`self.log` gets host values, all of a step's in one transfer."""
 
     def __init__(
@@ -60,7 +60,7 @@ class ModuleSteps(Step):
         return self._is_log(call) or super()._runs_on_host(call)
 
     def _perform(self, recording: Recording) -> Any:
-        with lightning_private.inside_hook(self._module, self._hook):
+        with logged.inside_hook(self._module, self._hook):
             return super()._perform(recording)
 
     def _make(self, call: Call, on_host: bool) -> Any:
@@ -83,25 +83,17 @@ class ModuleSteps(Step):
         is_repeat = (
             isinstance(value, Tensor) and value.is_cpu and value.dim() == 0 and self._accepted.get(name) == options
         )
-        if not (
-            is_repeat and lightning_private.log_again(self._trainer, self._hook, name, value, kwargs.get("batch_size"))
-        ):
+        if not (is_repeat and logged.log_again(self._trainer, self._hook, name, value, kwargs.get("batch_size"))):
             self._module.log(name, value, **kwargs)
             self._accepted[name] = options
 
     def _end_traced(self) -> None:
         super()._end_traced()
-        lightning_private.fetch_step_values(self._trainer, self._runtime.download)
+        logged.fetch_step_values(self._trainer, self._runtime.download)
 
 
-class EvaluationSteps(ModuleSteps):
+class EvaluationStep(ModuleStep):
     """Runs the batches of validation, test or predict."""
-
-    def step(self, args: tuple[Any, ...], kwargs: dict[str, Any], plain_step: Callable[[], Any]) -> Any:
-        try:
-            return self.run(args, kwargs, plain_step)
-        finally:
-            self._session.interrupt.release()
 
     def _trace(self, step: Callable[[], Any]) -> Any:
         output = step()

@@ -1,30 +1,32 @@
-"""What the Trainer's strategies have in common: placement, checkpoints, resuming and SIGTERM."""
+"""The front end of every strategy for the Trainer."""
 
-import signal
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
+from torch.optim import Optimizer
 from typing_extensions import override
 
 from sparkgap.state import agreement, optimizer_state, placement, random_state
 
-from .. import lightning_private
-from ..namespace import FOR_TRAINER, Precision, SIGTERMException, Strategy, Trainer
+from ..namespace import FOR_TRAINER, Precision, SIGTERMException, Strategy, Trainer, pytorch, reset_seed
+from ..private import loaders, loops
 from ..strategy import DeviceStrategy
-from . import preemption, resume
+from . import fit, hooks
+from .plain import PlainSteps
 
 
 class TrainerStrategy(DeviceStrategy, Strategy):
     exported_by = (FOR_TRAINER,)
+    _plugins: ClassVar[Any] = pytorch.plugins
     _precision_attribute = "precision_plugin"
-    _resumed_state: dict[str, Any] | None = None
-    _has_saved: bool | None = None
-    _fitter: Trainer | None = None
-    _got_sigterm: bool | None = None
+    _of_run = ("_run", "_steps", "_fit")
+    _steps: PlainSteps | None = None
+    _fit: fit.Fit | None = None
 
     @property
     @override
@@ -33,7 +35,7 @@ class TrainerStrategy(DeviceStrategy, Strategy):
 
     @precision_plugin.setter
     def precision_plugin(self, plugin: Precision | None) -> None:
-        self._precision_plugin = self._precision_to_hold(plugin, self._precision_plugin)
+        self._precision_plugin = self._precision_to_hold(plugin)
 
     @override
     def setup_environment(self) -> None:
@@ -41,21 +43,44 @@ class TrainerStrategy(DeviceStrategy, Strategy):
         self._start()
 
     @override
+    def setup_distributed(self) -> None:
+        super().setup_distributed()
+        reset_seed()
+
+    @override
     def setup(self, trainer: Trainer) -> None:
+        run = self._start()
         if not trainer.ckpt_path:  # A rank that has found a checkpoint is waiting in `load_checkpoint`.
-            agreement.resume_alike(self._of_all_ranks, None, lambda: None)
-        self._cleanup.enter_context(lightning_private.without_inference_mode(trainer))
+            agreement.resume_alike(self._topology.gather, None, lambda: None)
+        run.cleanup.enter_context(loops.without_inference_mode(trainer))
+        self._fit = fit.Fit(trainer) if trainer.state.fn == "fit" else None
         if trainer.world_size > 1:
-            self._cleanup.enter_context(lightning_private.noting_sigterm(trainer, partial(self._note_sigterm, trainer)))
+            on_sigterm = self._fit.note_sigterm if self._fit else partial(fit.stop_evaluating, trainer)
+            run.cleanup.enter_context(loops.noting_sigterm(trainer, on_sigterm))
         super().setup(trainer)
-        if trainer.state.fn == "fit":
-            self._for_this_run("_fitter", trainer)
-            self._cleanup.enter_context(lightning_private.stopping_between_steps(trainer, self._end_batch))
+        if self._fit:
+            run.cleanup.enter_context(loops.stopping_between_steps(trainer, self._end_batch))
+        if run.session:
+            from .replayed import ReplayedSteps
+
+            self._steps = ReplayedSteps(run, trainer, TrainerStrategy)
+        else:
+            self._steps = PlainSteps(run, trainer, self.accelerator.backend.compiled if self.compile else None)
+
+    @override
+    def teardown(self) -> None:
+        try:
+            if self._run and self.lightning_module is not None:
+                with self._run.blaming("work for the move to the host"):
+                    placement.to_host(self.lightning_module, self.optimizers, self._run.engine)
+            super().teardown()
+        finally:
+            self._stop()
 
     @override
     def model_to_device(self) -> None:
         assert self.model is not None
-        self._place(self.model)
+        self._topology.place(self.model, self._start().engine)
 
     @override
     @contextmanager
@@ -65,49 +90,100 @@ class TrainerStrategy(DeviceStrategy, Strategy):
             yield
 
     @override
-    def teardown(self) -> None:
-        try:
-            self._model_to_host()
-            super().teardown()
-        finally:
-            self._stop()
+    def process_dataloader(self, dataloader: object) -> object:
+        if not self._topology.hosts or self.lightning_module is None:
+            return dataloader
+        trainer, engine = self.lightning_module.trainer, self._start().engine
+        options = (loaders.splits_loaders(trainer), not hooks.before_transfer(trainer), trainer.training)
+        return loaders.noting_indices(dataloader, lambda loader: self._topology.loader(loader, engine, *options))
+
+    @override
+    def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
+        stock = partial(super().batch_to_device, batch, device, dataloader_idx)
+        return self._steps.upload(batch, dataloader_idx, stock) if self._steps and device is None else stock()
+
+    @override
+    def on_train_start(self) -> None:
+        if self._fit and self._run:
+            self._fit.start_training(self._run.engine, self._run.cleanup)
+
+    @override
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        if self._steps:
+            self._steps.start_batch()
+
+    @override
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._step("training_step", args, kwargs)
+
+    @override
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._step("validation_step", args, kwargs)
+
+    @override
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._step("test_step", args, kwargs)
+
+    @override
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._step("predict_step", args, kwargs)
+
+    @override
+    def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
+        stock = partial(super().backward, closure_loss, optimizer, *args, **kwargs)
+        return self._steps.backward(closure_loss, stock) if self._steps else stock()
+
+    @override
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
+        stock = partial(super().optimizer_step, model=model)
+        return (
+            self._steps.optimizer_step(optimizer, closure, stock, kwargs)
+            if self._steps
+            else stock(optimizer, closure, **kwargs)
+        )
+
+    @override
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        return self._topology.reduce(self._stock.reduce, tensor, group, reduce_op)
+
+    @override
+    def on_train_end(self) -> None:
+        if self._steps:
+            self._steps.end_training()
+
+    @override
+    def on_exception(self, exception: BaseException) -> None:
+        super().on_exception(exception)
+        if isinstance(exception, SIGTERMException) and self._fit:
+            self._fit.save_for_resuming()
 
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
-        if self._device:
-            self._device.cut()  # Work that is waiting may draw random numbers.
+        if self._run:
+            self._run.engine.cut()  # Work that is waiting may draw random numbers.
+            self._run.has_saved = True
         if "optimizer_states" in checkpoint and self.lightning_module is not None:
-            entry = resume.capture(self.lightning_module.trainer, self._device or self._last_device())
-            checkpoint = {**checkpoint, random_state.KEY: random_state.combine(self._of_all_ranks(entry))}
-        self._for_this_run("_has_saved", self._device is not None)
+            engine = self._run.engine if self._run else self.accelerator.backend.held_engine()
+            entries = self._topology.gather(fit.capture(self.lightning_module.trainer, engine))
+            checkpoint = {**checkpoint, random_state.KEY: random_state.combine(entries)}
         self._write(checkpoint, filepath, storage_options)
 
     @override
     def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
         read = partial(self._read, checkpoint_path, weights_only)
         is_resume = checkpoint_path == self._resumed_path  # The user may read on one rank.
-        return agreement.resume_alike(self._of_all_ranks, checkpoint_path, read) if is_resume else read()
+        return agreement.resume_alike(self._topology.gather, checkpoint_path, read) if is_resume else read()
 
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        run = self._start()
+        pairs = zip(checkpoint["optimizer_states"], self.optimizers, strict=False)
+        states = [self._topology.loadable(saved, optimizer, run.engine) for saved, optimizer in pairs]
         with optimizer_state.checking(self.optimizers, self._resumed_path):
-            super().load_optimizer_state_dict(checkpoint)
-        if not self._has_saved and self._fitter:  # The Tuner saves and reloads within one run, which is no resume.
-            place = self._fitter.global_rank, self._fitter.world_size
-            entry = random_state.read(checkpoint, *place, self._resumed_path, needs_position=True)
-            self._for_this_run("_resumed_state", entry)
-
-    @override
-    def on_train_start(self) -> None:
-        state, self._resumed_state = self._resumed_state, None
-        if state and self._fitter:
-            resume.restore(self._fitter, state, self._start(), self._cleanup)
-
-    @override
-    def on_exception(self, exception: BaseException) -> None:
-        super().on_exception(exception)
-        if isinstance(exception, SIGTERMException) and self._fitter:
-            preemption.save_for_resuming(self._fitter)
+            super().load_optimizer_state_dict({**checkpoint, "optimizer_states": states})
+        if self._fit and not run.has_saved:  # The Tuner saves and reloads within one run, which is no resume.
+            place = self._fit.trainer.global_rank, self._fit.trainer.world_size
+            self._fit.resumed_state = random_state.read(checkpoint, *place, self._resumed_path, needs_position=True)
 
     @property
     def _resumed_path(self) -> str | Path | None:
@@ -115,21 +191,15 @@ class TrainerStrategy(DeviceStrategy, Strategy):
             return None if self.lightning_module is None else self.lightning_module.trainer.ckpt_path
         return None
 
-    def _model_to_host(self) -> None:
-        if self._device and self.lightning_module is not None:
-            placement.to_host(self.lightning_module, self.optimizers, self._device)
-
-    def _note_sigterm(self, trainer: Trainer) -> None:
-        if self._fitter:
-            self._for_this_run("_got_sigterm", True)
-            return
-        # Ranks may evaluate different numbers of batches, so there is no point at which to agree.
-        lightning_private.act_on_sigterm(trainer)
-        if self.launcher:
-            self.launcher.kill(signal.SIGTERM)
+    def _step(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        stock = partial(getattr(super(), name), *args, **kwargs)
+        return self._steps.step(name, args, kwargs, stock) if self._steps else stock()
 
     def _end_batch(self, next_is_batch: Callable[[], bool]) -> None:
-        """All ranks stop after the same batch, whichever of them got the signal."""
-        trainer = self._fitter
-        if trainer and trainer.world_size > 1 and self.reduce_boolean_decision(bool(self._got_sigterm), all=False):
-            lightning_private.act_on_sigterm(trainer)
+        assert self._fit and self._steps
+        trainer = self._fit.trainer
+        self._steps.end_batch(next_is_batch)
+        if trainer.world_size > 1:
+            if self._topology.hosts:  # One that went on alone would wait in a program for ever.
+                trainer.should_stop = self.reduce_boolean_decision(trainer.should_stop, all=False)
+            self._fit.agree_on_sigterm()

@@ -25,17 +25,18 @@ from sparkgap.replay.session import Session
 from sparkgap.replay.step import Intent
 from sparkgap.replay.update.clipping import Clipping
 from sparkgap.replay.update.optimizers import check_known
-from sparkgap.replay.update.updater import unfused
+from sparkgap.replay.updater import unfused
 from sparkgap.report.record import Unreplayable
 
-from .. import lightning_private
 from ..namespace import Trainer
+from ..private import closures, loops
 from . import hooks
 from .late_log import LateLog
-from .module_steps import ModuleSteps
+from .module_steps import ModuleStep
+from .plain import Stock, then
 
 
-class TrainingSteps(ModuleSteps):
+class TrainingStep(ModuleStep):
     """Runs the training batches of one fit."""
 
     def __init__(self, session: Session, trainer: Trainer, strategy_class: type) -> None:
@@ -46,14 +47,14 @@ class TrainingSteps(ModuleSteps):
         self._batch_is_counted = False
         self._replayed = False
         self._outcome: Outcome | None = None
-        self._fusable: tuple[Optimizer, lightning_private.Stoppable] | None = None
+        self._fusable: tuple[Optimizer, closures.Stoppable] | None = None
 
     @contextmanager
-    def attached(self) -> Iterator["TrainingSteps"]:
+    def attached(self) -> Iterator["TrainingStep"]:
         try:
             with (
-                lightning_private.accepting_finished_steps(self._trainer),
-                lightning_private.reading_signature_once(self._trainer),
+                closures.accepting_finished_steps(self._trainer),
+                closures.reading_signature_once(self._trainer),
                 self._late_log.installed(),
             ):
                 yield self
@@ -70,52 +71,41 @@ class TrainingSteps(ModuleSteps):
     def start_batch(self) -> None:
         self._batch_is_counted = False
 
-    def training_step(self, args: Sequence[Any], kwargs: dict[str, Any], plain_step: Callable[[], Any]) -> Any:
+    def run(self, args: Sequence[Any], kwargs: dict[str, Any], plain_step: Callable[[], Any]) -> Any:
         self._replayed, self._outcome = False, None
-        return self.run(args, kwargs, plain_step)
+        return super().run(args, kwargs, plain_step)
 
-    def backward(self, loss: Tensor) -> bool:
-        """Hand over the gradients of a replayed step. Returns False if `loss` needs a real backward pass."""
+    def backward(self, loss: Tensor, stock: Stock) -> Tensor:
+        """Hand over the gradients of a replayed step, or else run a real backward pass."""
         outcome = self._outcome
-        if outcome is None or outcome.loss is not loss:
-            return False
-        self._outcome = None
-        self._programs.accumulate(outcome.grads)
-        return True
-
-    def after_backward(self) -> None:
-        if self._replayed or not self._module.automatic_optimization:
-            return
-        if lightning_private.is_accumulating(self._trainer):
+        if outcome and outcome.loss is loss:
+            self._outcome = None
+            self._programs.accumulate(outcome.grads)
+            loss = self._trainer.precision_plugin.post_backward(loss, self._module)
+            self._trainer.strategy.post_backward(loss)
+            return loss
+        loss = stock()
+        if not self._replayed and self._module.automatic_optimization and loops.is_accumulating(self._trainer):
             self._end_traced()
+        return loss
 
-    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any) -> Any:
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], stock: Stock, options: Any) -> Any:
         try:
             check_known(optimizer)
             if hook := hooks.around_update(self._trainer):
                 raise Unreplayable("overrides optimizer_step", locations.definition(hook))
         except Unreplayable as cause:
             self._note_update(cause)
-            is_known = False
         else:
-            is_known = not kwargs
-        if is_known:
-            loss = self._step_known(optimizer, closure)
-        else:
-
-            def closure_then_hold() -> Any:
-                loss = closure()
-                self._interrupt.hold()
-                return loss
-
-            with unfused(optimizer):
-                plugin = self._trainer.precision_plugin
-                loss = plugin.optimizer_step(optimizer, self._module, closure_then_hold, **kwargs)
-            self._end_traced()
+            if not options:
+                return self._step_known(optimizer, closure)
+        with unfused(optimizer):
+            loss = stock(optimizer, then(closure, self._interrupt.hold), **options)
+        self._end_traced()
         return loss
 
     def _step_known(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
-        stoppable = lightning_private.Stoppable(self._trainer, closure)
+        stoppable = closures.Stoppable(self._trainer, closure)
         self._fusable = (optimizer, stoppable) if stoppable.is_plain else None
         with torch.enable_grad():
             try:
@@ -124,7 +114,7 @@ class TrainingSteps(ModuleSteps):
                 self._fusable = None
             if stoppable.has_stopped:
                 return loss
-            lightning_private.before_optimizer_step(self._module, optimizer)
+            closures.before_optimizer_step(self._module, optimizer)
         self._interrupt.hold()
         self._replayed &= self._updater.step(optimizer, self._replayed, self._note_update)
         if not self._replayed:
@@ -149,7 +139,7 @@ class TrainingSteps(ModuleSteps):
 
     def _intent(self, recording: Recording) -> Intent:
         result, trainer = recording.result, self._trainer
-        if result is None or lightning_private.skips_backward(trainer):
+        if result is None or closures.skips_backward(trainer):
             return Intent()
         loss = result.get("loss") if isinstance(result, Mapping) else result
         objective = Objective(recording.position_of(loss), trainer.accumulate_grad_batches)
@@ -170,7 +160,7 @@ class TrainingSteps(ModuleSteps):
             self._programs.accumulate(outcome.grads)
         else:
             self._outcome = outcome
-        return lightning_private.FinishedStep(outcome.loss, recording.result)
+        return closures.FinishedStep(outcome.loss, recording.result)
 
     def _perform_or_postpone(self, recording: Recording, loss: Tensor | None) -> None:
         """Waiting for logged values now would leave the host idle while the device works."""

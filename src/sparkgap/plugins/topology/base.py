@@ -1,0 +1,64 @@
+"""What a strategy asks of its topology. The answers here are those for one device in one process."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch.nn import Module
+
+from sparkgap.cluster.hosts import Hosts
+from sparkgap.engines.base import Device
+from sparkgap.state import placement
+
+_T = TypeVar("_T")
+
+
+class Topology(ABC):
+    aliases: ClassVar[dict[str, dict[str, Any]]] = {}
+    """Further values of `strategy=`, each with the arguments that it implies."""
+    drives_several: ClassVar[bool] = False
+    hosts: Hosts | None = None
+    """Set where Lightning's ranks are hosts, which share one runtime and have no process group."""
+
+    def __init__(self, strategy: Any) -> None:
+        self._strategy = strategy
+        self.root_device = torch.device(self.backend.device_type, 0)
+
+    @property
+    def backend(self) -> Any:
+        return self._strategy.accelerator_class.backend
+
+    @abstractmethod
+    def configure(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """Check the strategy's own arguments, and return those for Lightning's base class."""
+
+    @abstractmethod
+    def choose(self, devices: Any) -> Any:
+        """Take the devices that `devices=` names, and return those that Lightning is to see as parallel."""
+
+    @abstractmethod
+    def start(self) -> Device:
+        """Claim the devices."""
+
+    def place(self, module: Module, engine: Device) -> None:
+        placement.to_device(module, engine)
+
+    def loadable(self, saved: Any, optimizer: Any, engine: Device) -> Any:
+        """Prepare an optimizer's saved state for `load_state_dict`."""
+        return saved
+
+    def loader(self, loader: Any, engine: Any, may_split: bool, may_upload: bool, is_training: bool) -> Any:
+        """Return a loader of the batches that this process steps on."""
+        return loader
+
+    def gather(self, value: _T) -> list[_T]:
+        """The value of each rank."""
+        return [value]
+
+    def vote(self, decision: bool, needs_all: bool) -> bool:
+        return (all if needs_all else any)(self.gather(bool(decision)))
+
+    def reduce(self, stock: Callable[..., Any], tensor: Any, group: Any, operation: Any) -> Any:
+        """`stock` is Lightning's own way."""
+        return tensor

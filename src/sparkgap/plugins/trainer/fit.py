@@ -1,0 +1,85 @@
+"""Stop a fit on SIGTERM with a checkpoint, and have a resumed one draw the random numbers of the unbroken one."""
+
+import os
+import signal
+import sys
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from sparkgap.engines.base import Device
+from sparkgap.state import random_state
+
+from ..namespace import ModelCheckpoint, Trainer
+from ..private import loaders, loops
+
+
+class Fit:
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer = trainer
+        self.resumed_state: Mapping[str, Any] | None = None
+        self._got_sigterm = False
+
+    def start_training(self, engine: Device, cleanup: ExitStack) -> None:
+        trainer, entry, self.resumed_state = self.trainer, self.resumed_state, None
+        if not entry:
+            return
+
+        def rewind() -> None:
+            random_state.restore(entry, engine, _generators(trainer))
+
+        rewind()
+        # A loader with a state of its own has been put where it was, and must not be started again.
+        keeps_position = any(hasattr(loader, "load_state_dict") for loader in loaders.training_loaders(trainer))
+        if entry["position"] != "within" and not keeps_position:
+            validation_was_due = entry["position"] == "before_validation"
+            cleanup.enter_context(loops.starting_next_epoch_afresh(trainer, rewind, validation_was_due))
+
+    def note_sigterm(self) -> None:
+        self._got_sigterm = True
+
+    def agree_on_sigterm(self) -> None:
+        """All ranks stop after the same batch, whichever of them got the signal."""
+        if self.trainer.strategy.reduce_boolean_decision(self._got_sigterm, all=False):
+            loops.act_on_sigterm(self.trainer)
+
+    def save_for_resuming(self) -> None:
+        trainer, outcome = self.trainer, "Checkpointing is off, so nothing was saved."
+        if callbacks := trainer.checkpoint_callbacks:
+            callback = next((each for each in callbacks if isinstance(each, ModelCheckpoint)), ModelCheckpoint())
+            # The name is one that ckpt_path="last" finds, and that no ModelCheckpoint writes or deletes.
+            name = f"{callback.CHECKPOINT_NAME_LAST}-sigterm{callback.FILE_EXTENSION}"
+            path = os.path.join(callback.dirpath or trainer.default_root_dir, name)
+            trainer.save_checkpoint(path, weights_only=False)
+            trainer.strategy.checkpoint_io.teardown()  # A wrapper may still be writing.
+            outcome = f"To resume: trainer.fit(model, ckpt_path={path!r})"
+        if trainer.is_global_zero:
+            print(
+                f"\nsparkgap: stopped by SIGTERM at step {trainer.global_step}. {outcome}", file=sys.stderr, flush=True
+            )
+
+
+def stop_evaluating(trainer: Trainer) -> None:
+    """Ranks may evaluate different numbers of batches, so there is no point at which to agree."""
+    loops.act_on_sigterm(trainer)
+    if trainer.strategy.launcher:
+        trainer.strategy.launcher.kill(signal.SIGTERM)
+
+
+def capture(trainer: Trainer, engine: Device | None) -> dict[str, Any]:
+    """What a checkpoint needs for `Fit.resumed_state`."""
+    return {**random_state.capture(engine, _generators(trainer)), "position": loops.position_in_epoch(trainer)}
+
+
+def _generators(trainer: Trainer) -> list[torch.Generator]:
+    """The generators that the training loaders shuffle with, other than torch's global one."""
+    found = {}
+    for loader in loaders.training_loaders(trainer):
+        sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", getattr(loader, "sampler", None))
+        for owner in (loader, sampler):
+            generator = getattr(owner, "generator", None)
+            if isinstance(generator, torch.Generator):
+                found[id(generator)] = generator
+    return list(found.values())

@@ -1,0 +1,108 @@
+"""The Trainer's steps on an engine that replays."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+from unittest import mock
+
+from torch import Tensor
+from torch.optim import Optimizer
+from typing_extensions import override
+from wrapt import ObjectProxy
+
+from sparkgap.report.watch import Watch
+
+from ..batches import upload_batch
+from ..namespace import Trainer, rank_zero_info
+from ..private import loaders
+from ..run import Run
+from . import hooks, progress
+from .module_steps import EvaluationStep
+from .plain import PlainSteps, Stock
+from .training import TrainingStep
+
+_CONTEXTS = {
+    "validation_step": "val_step_context",
+    "test_step": "test_step_context",
+    "predict_step": "predict_step_context",
+}
+
+
+class ReplayedSteps(PlainSteps):
+    def __init__(self, run: Run, trainer: Trainer, front_end: type) -> None:
+        """An override of one of `front_end`'s methods is the user's."""
+        super().__init__(run, trainer)
+        assert run.session
+        self._session, self._watch = run.session, run.session.watch
+        self._watch.show_compiling = partial(progress.showing_compile, trainer)
+        run.cleanup.enter_context(mock.patch.object(trainer, "profiler", _TimingFetches(trainer.profiler, self._watch)))  # type: ignore[attr-defined]
+        self._evaluations: dict[str, EvaluationStep] = {}
+        if trainer.state.fn == "fit":
+            self._training = run.cleanup.enter_context(TrainingStep(run.session, trainer, front_end).attached())
+
+    @override
+    def upload(self, batch: Any, dataloader_idx: int, stock: Stock) -> Any:
+        trainer, uploaded = self._trainer, None
+        if not hooks.batch_transfer(trainer):
+            uploaded = upload_batch(batch, self._run.engine, self._training.forecast() if trainer.training else ())
+        if trainer.training:
+            self._training.after_upload()
+        if uploaded is None:
+            return self._run.engine.spread(stock())
+        return loaders.after_batch_transfer(trainer.lightning_module, uploaded, dataloader_idx)
+
+    @override
+    def start_batch(self) -> None:
+        self._training.start_batch()
+
+    @override
+    def step(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], stock: Stock) -> Any:
+        if name == "training_step":
+            return self._training.run(args, kwargs, stock) if self._trainer.state.fn == "fit" else stock()
+        if name not in self._evaluations:
+            context = getattr(self._trainer.precision_plugin, _CONTEXTS[name])
+            self._evaluations[name] = EvaluationStep(self._session, self._trainer, name, context)
+            self._run.cleanup.callback(self._evaluations[name].release)
+        try:
+            return self._evaluations[name].run(args, kwargs, stock)
+        finally:
+            self._session.interrupt.release()
+
+    @override
+    def backward(self, loss: Tensor, stock: Stock) -> Tensor:
+        return self._training.backward(loss, stock)
+
+    @override
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], stock: Stock, options: Any) -> Any:
+        return self._training.optimizer_step(optimizer, closure, stock, options)
+
+    @override
+    def end_batch(self, next_is_batch: Callable[[], bool]) -> None:
+        self._training.end_batch(next_is_batch)
+
+    @override
+    def end_training(self) -> None:
+        if verdict := self._watch.verdict():
+            rank_zero_info(f"sparkgap: {verdict}")
+
+
+class _TimingFetches(ObjectProxy):
+    """The Trainer's profiler, which each loop tells when it starts and stops waiting for a batch."""
+
+    def __init__(self, profiler: Any, watch: Watch) -> None:
+        super().__init__(profiler)
+        self._self_watch = watch
+
+    def start(self, action_name: str) -> None:
+        if action_name.endswith("_next"):
+            self._self_watch.start_fetch()
+        self.__wrapped__.start(action_name)
+
+    def stop(self, action_name: str) -> None:
+        if action_name.endswith("_next"):
+            self._self_watch.end_fetch()
+        self.__wrapped__.stop(action_name)
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return copy.deepcopy(self.__wrapped__, memo)

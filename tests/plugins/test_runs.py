@@ -1,0 +1,102 @@
+"""Several runs in one process, one after the other or at once."""
+
+import gc
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import lightning as L
+import pytest
+import torch
+from harness import Evaluated, Net, assert_same, fit, loader, trainer
+from torchmetrics import MeanMetric
+
+import sparkgap.fabric
+
+pytestmark = pytest.mark.xla
+
+
+class Measured(Evaluated):
+    def __init__(self):
+        super().__init__()
+        self.mean = MeanMetric()
+
+    def training_step(self, batch, batch_idx):
+        self.mean.update(batch[0].sum())
+        return super().training_step(batch, batch_idx)
+
+
+class Reading(Net):
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch) * batch[0].max().item()
+
+
+def with_trainer(module, replay=True):
+    return fit(module, replay, limit_train_batches=2, limit_val_batches=1).module
+
+
+def with_fabric(module=Net, replay=True, during=lambda: None):
+    fabric = L.Fabric(strategy=sparkgap.fabric.SingleDeviceXLAStrategy(replay=replay))
+    model = module()
+    optimizer = fabric.setup(model, torch.optim.AdamW(model.parameters()))[1]
+
+    @sparkgap.fabric.replay
+    def step(batch):
+        optimizer.zero_grad()
+        fabric.backward(model.loss(batch))
+        optimizer.step()
+
+    try:
+        for batch in fabric.setup_dataloaders(loader(2)):
+            step(batch)
+            during()
+    finally:
+        fabric.strategy.teardown()
+    return model
+
+
+@pytest.mark.parametrize("replay", [True, False])
+@pytest.mark.parametrize(("train", "module"), [(with_trainer, Measured), (with_trainer, Reading), (with_fabric, Net)])
+def test_a_deleted_model_is_freed(train, module, replay):
+    model = train(module, replay)
+    references = [weakref.ref(each) for each in (model, *model.parameters(), model.net[0].weight.grad)]
+    del model
+    gc.collect()
+    assert [reference() for reference in references] == [None] * len(references)
+
+
+@pytest.mark.parametrize("second", [lambda: with_trainer(Net), with_fabric], ids=["trainer", "fabric"])
+def test_a_run_in_a_second_thread_is_refused_until_the_first_has_ended(second):
+    def try_second(*_):
+        with pytest.raises(RuntimeError, match=r"thread 'MainThread' has a run.*in another process"):
+            pool.submit(second).result(60)
+
+    class Interrupted(Net):
+        on_train_batch_end = try_second
+
+    with ThreadPoolExecutor(1) as pool:
+        with_fabric(during=try_second)
+        first = with_trainer(Interrupted)
+        assert pool.submit(second).result(60).net[0].weight.grad is not None
+    assert_same(first.state_dict(), with_trainer(Net, "cpu").state_dict(), 2e-5)
+
+
+def test_of_two_fits_that_start_together_one_finishes():
+    barrier, refused = threading.Barrier(2), threading.Event()
+
+    class Waiting(Net):
+        def on_train_start(self):
+            assert refused.wait(60)
+
+    def run(module, fitter):
+        barrier.wait()
+        try:
+            fitter.fit(module)
+        except RuntimeError as error:
+            refused.set()
+            return str(error)
+        return fitter.strategy.report().replayed_steps
+
+    with ThreadPoolExecutor(2) as pool:
+        steps, error = sorted(pool.map(run, [Waiting(), Waiting()], [trainer(), trainer()], timeout=120), key=str)
+    assert steps == 12 and "has a run on XLA devices" in error
