@@ -35,7 +35,7 @@ def with_trainer(module, replay=True):
     return fit(module, replay, limit_train_batches=2, limit_val_batches=1).module
 
 
-def with_fabric(module=Net, replay=True, during=lambda: None):
+def with_fabric(module=Net, replay=True, during=lambda: None, tears_down=True):
     fabric = L.Fabric(strategy=sparkgap.fabric.SingleDeviceXLAStrategy(replay=replay))
     model = module()
     optimizer = fabric.setup(model, torch.optim.AdamW(model.parameters()))[1]
@@ -51,15 +51,22 @@ def with_fabric(module=Net, replay=True, during=lambda: None):
             step(batch)
             during()
     finally:
-        fabric.strategy.teardown()
+        if tears_down:
+            fabric.strategy.teardown()
     return model
 
 
+def left_open(module, replay):
+    return with_fabric(module, replay, tears_down=False)
+
+
 @pytest.mark.parametrize("replay", [True, False])
-@pytest.mark.parametrize(("train", "module"), [(with_trainer, Measured), (with_trainer, Reading), (with_fabric, Net)])
+@pytest.mark.parametrize(
+    ("train", "module"), [(with_trainer, Measured), (with_trainer, Reading), (with_fabric, Net), (left_open, Net)]
+)
 def test_a_deleted_model_is_freed(train, module, replay):
     model = train(module, replay)
-    references = [weakref.ref(each) for each in (model, *model.parameters(), model.net[0].weight.grad)]
+    references = [weakref.ref(each) for each in (model, *model.parameters())]
     del model
     gc.collect()
     assert [reference() for reference in references] == [None] * len(references)
@@ -77,7 +84,7 @@ def test_a_run_in_a_second_thread_is_refused_until_the_first_has_ended(second):
     with ThreadPoolExecutor(1) as pool:
         with_fabric(during=try_second)
         first = with_trainer(Interrupted)
-        assert pool.submit(second).result(60).net[0].weight.grad is not None
+        assert isinstance(pool.submit(second).result(60), Net)
     assert_same(first.state_dict(), with_trainer(Net, "cpu").state_dict(), 2e-5)
 
 

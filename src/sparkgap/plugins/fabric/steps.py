@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.optim import Optimizer
@@ -16,7 +17,8 @@ from sparkgap.replay.updater import unfused
 class FabricSteps:
     """A graph ends with an optimizer's step, and at the first forward pass after a backward pass or an evaluation."""
 
-    _active: ClassVar[list["FabricSteps"]] = []
+    _active: ClassVar["WeakKeyDictionary[FabricSteps, None]"] = WeakKeyDictionary()
+    """In the order of their starts. Few loops call `teardown`, and their models must not stay alive for it."""
 
     def __init__(self, session: Session) -> None:
         self.session = session
@@ -25,11 +27,11 @@ class FabricSteps:
         self._runtime = session.runtime
         self._depth = 0
         self._step_is_over = False
-        self._active.append(self)
+        self._active[self] = None
 
     @classmethod
     def latest(cls, device: torch.device | None) -> "FabricSteps | None":
-        return next((steps for steps in reversed(cls._active) if device in (None, steps._runtime.device)), None)
+        return next((steps for steps in reversed(list(cls._active)) if device in (None, steps._runtime.device)), None)
 
     @property
     def is_active(self) -> bool:
@@ -39,7 +41,7 @@ class FabricSteps:
         precision.steps = self
 
     def release(self) -> None:
-        self._active.remove(self)
+        del self._active[self]
 
     @contextmanager
     def whole_step(self) -> Iterator[None]:

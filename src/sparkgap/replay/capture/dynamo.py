@@ -11,6 +11,7 @@ import os
 import re
 import types
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -118,8 +119,12 @@ class GuardedMethod:
         self._failed_guard = ""
         self.run: Callable[[Any, str, Sequence[Any], dict[str, Any]], Any] = torch._dynamo.run(self._function)
         """Call a variant whose guards hold, or return MISS. Never compiles."""
+        weak = weakref.proxy(self)  # Dynamo keeps its callbacks for the life of the process.
         self._compile = torch._dynamo.optimize(
-            self._backend, nopython=True, guard_fail_fn=self._on_guard_failure, guard_export_fn=self._on_guards
+            lambda graph, inputs: weak._backend(graph, inputs),
+            nopython=True,
+            guard_fail_fn=lambda failure: weak._on_guard_failure(failure),
+            guard_export_fn=lambda guards: weak._on_guards(guards),
         )(self._function)
 
     def compile_and_run(self, owner: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -146,12 +151,7 @@ class GuardedMethod:
         return described, self._read_at.get(name or "")
 
     def release(self) -> None:
-        """Dynamo keeps our callbacks for the life of the process, so they must not lead to the model."""
         torch._dynamo.reset_code(self._function.__code__)
-        backends = torch._dynamo.eval_frame.cached_backends
-        for key in [key for key, backend in backends.items() if backend == self._backend]:
-            del backends[key]
-        vars(self).clear()
 
     def _backend(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         self._interception.check(graph)

@@ -1,5 +1,6 @@
 """Call a step so that its Python effects happen now and its device work is left to be launched."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -128,9 +129,10 @@ class Recorder:
     def _split(self, module: fx.GraphModule, arguments: Sequence[Any]) -> Callable[..., Any]:
         in_batch = {id(tensor) for tensor in self._batch}
         graph = StepGraph(module, {i for i, value in enumerate(arguments) if id(value) in in_batch}, self._runtime)
+        weak = weakref.proxy(self)  # Dynamo keeps `bind` among a module's globals.
 
         def bind(*values: Any) -> list[Any]:
-            recording = self._recording
+            recording = weak._recording
             recording.graph = graph
             recording.inputs, recording.slots, outputs = graph.bind(*values)
             return outputs
