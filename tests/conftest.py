@@ -1,5 +1,4 @@
 import gc
-import importlib.util
 import logging
 import os
 import platform
@@ -45,9 +44,30 @@ def pytest_collection_finish():
     gc.freeze()  # Otherwise each full collection walks the objects of all imported libraries.
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("xla") and importlib.util.find_spec("torch_xla") is None:
-        pytest.skip("torch_xla is not installed; it has wheels for Linux x86-64 only")
+def pytest_generate_tests(metafunc):
+    if metafunc.definition.get_closest_marker("xla"):
+        import engine_kits
+
+        only = metafunc.definition.get_closest_marker("engine")
+        names = [kit.name for kit in engine_kits.installed()] or list(engine_kits.KITS)
+        metafunc.parametrize("engine", [name for name in names if not only or name in only.args], indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def engine(request):
+    """The kit of the engine that a test with the mark `xla` runs on."""
+    import engine_kits
+
+    if request.node.get_closest_marker("xla") and not engine_kits.installed():
+        pytest.skip("No XLA engine is installed; torch_xla has wheels for Linux x86-64 only")
+    return engine_kits.KITS.get(getattr(request, "param", None))
+
+
+def pytest_collection_modifyitems(config, items):
+    """A test for one engine alone is not skipped under another, but left out."""
+    absent = [item for item in items if item.get_closest_marker("engine") and item.get_closest_marker("skip")]
+    config.hook.pytest_deselected(items=absent)
+    items[:] = [item for item in items if item not in absent]
 
 
 @pytest.hookimpl(wrapper=True)
@@ -85,7 +105,7 @@ def same_on_both():
         output = function(*inputs)
         weights = torch.randn(output.shape).to(device)
         grads = torch.autograd.grad(output, inputs, weights) if output.requires_grad else None
-        runtime.cut()
+        runtime.flush()
         return output, grads
 
     with runtime.activated():

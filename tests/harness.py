@@ -9,6 +9,7 @@ import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
+import engine_kits
 import lightning as L
 import torch
 from lightning.pytorch.loggers import Logger
@@ -166,25 +167,16 @@ def marked_line(code):
 
 
 class Counts(L.Callback):
-    """Counts compiles, executions and transfers in each training batch, as torch_xla reports them."""
+    """Counts compiles, executions and transfers in each training batch, as the engine's library reports them."""
 
-    METRICS = {
-        "compiles": "CompileTime",
-        "executions": "ExecuteTime",
-        "uploads": "TransferToDeviceTime",
-        "downloads": "TransferFromDeviceTime",
-    }
+    METRICS = ("compiles", "executions", "uploads", "downloads")
 
     def __init__(self):
         self.marks = []
 
-    @classmethod
-    def now(cls):
-        import torch_xla.core.xla_model as xm
-        from torch_xla.debug import metrics
-
-        xm.wait_device_ops()
-        return {name: (metrics.metric_data(metric) or [0])[0] for name, metric in cls.METRICS.items()}
+    @staticmethod
+    def now():
+        return engine_kits.installed()[0].counts()
 
     def on_train_batch_start(self, *_):
         self.marks.append(self.now())

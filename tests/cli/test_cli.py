@@ -103,6 +103,7 @@ def test_doctor_passes_and_keeps_secrets():
 
 
 @xla
+@pytest.mark.engine("torch_xla")
 def test_doctor_fails_on_a_device_that_computes_wrongly(monkeypatch, capsys):
     import torch_xla
 
@@ -121,6 +122,7 @@ def test_doctor_fails_on_a_device_that_computes_wrongly(monkeypatch, capsys):
 
 @xla
 @pytest.mark.parametrize(("visible", "count", "one", "every"), [("", 4, "0", "0,1,2,3"), ("2", 1, "2", None)])
+@pytest.mark.engine("torch_xla")
 def test_one_host_of_a_pod_waits_for_no_other(monkeypatch, capsys, visible, count, one, every):
     """Notes the variables that libtpu would read as it starts, here and in the doctor's subprocess."""
     import torch_xla

@@ -171,6 +171,7 @@ class TestLightning:
 
 
 @pytest.mark.xla
+@pytest.mark.engine("torch_xla")
 class TestTorchXLA:
     @pytest.fixture
     def runtime(self):
@@ -202,19 +203,19 @@ class TestTorchXLA:
 
     def test_views_follow_a_fill_and_are_free_until_read(self, runtime):
         flat, new = runtime.upload([torch.zeros(5), torch.arange(5.0)])
-        views = runtime.views(flat, [torch.Size([1]), torch.Size([2, 2])])
+        views = runtime.split(flat, [torch.Size([1]), torch.Size([2, 2])])
         before = Counts.now()["executions"]
         runtime.fill(flat, new)
-        runtime.cut()
+        runtime.flush()
         assert Counts.now()["executions"] == before
         row = views[1][1]
-        runtime.cut()
+        runtime.flush()
         assert (views[0].tolist(), row.tolist()) == ([0], [3, 4])
 
     def test_any_operation_makes_the_runtime_unclean(self, runtime):
         (tensor,) = runtime.upload([torch.ones(3)])
         for operation in (lambda: tensor + 1, lambda: tensor.add_(1), tensor.zero_, tensor.normal_):
-            runtime.cut()
+            runtime.flush()
             assert runtime.is_clean()
             operation()
             assert not runtime.is_clean()
@@ -230,6 +231,7 @@ class TestTorchXLA:
 
 
 @pytest.mark.xla
+@pytest.mark.engine("torch_xla")
 def test_a_fingerprint_depends_on_the_wiring_and_on_nothing_else():
     from sparkgap.backends.xla import XLABackend
     from sparkgap.engines.torch_xla import keys, private

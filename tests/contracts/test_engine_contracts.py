@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from sparkgap.core import torch_private
-from sparkgap.engines import living
+from sparkgap.engines.torch_xla import living
 
 
 @pytest.fixture
@@ -19,6 +19,7 @@ def runtime():
 
 
 @pytest.mark.xla
+@pytest.mark.engine("torch_xla")
 def test_text_joins_the_key_of_a_graph(runtime):
     from sparkgap.engines.torch_xla import private
 
@@ -32,6 +33,7 @@ def test_text_joins_the_key_of_a_graph(runtime):
 
 
 @pytest.mark.xla
+@pytest.mark.engine("torch_xla")
 def test_the_users_own_cut_passes_through_ours(runtime):
     from contextlib import nullcontext
 
@@ -47,6 +49,7 @@ def test_the_users_own_cut_passes_through_ours(runtime):
 
 
 @pytest.mark.xla
+@pytest.mark.engine("torch_xla")
 def test_a_tensor_without_a_buffer_is_found_behind_others(runtime):
     from sparkgap.engines.torch_xla import private
 

@@ -7,7 +7,7 @@ import torch
 from harness import assert_same, in_new_process
 from torch import nn
 
-pytestmark = pytest.mark.xla
+pytestmark = [pytest.mark.xla, pytest.mark.engine("torch_xla")]
 
 SNAPSHOT = """
     import logging, torch, torch._dynamo, torch._functorch.config

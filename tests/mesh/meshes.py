@@ -1,5 +1,6 @@
 """Fit on four XLA devices, and on one CPU with the same global batch."""
 
+import engine_kits
 import lightning as L
 from harness import assert_same, fit, loader
 
@@ -39,11 +40,7 @@ def matches_one_cpu(model, options, tolerance=5e-5, rows=102, **flags):
 
 def share(tensor):
     """The part of a tensor that one device holds."""
-    import torch_xla
-
-    torch_xla.sync(wait=True)
-    (((shard, _), *_),) = torch_xla._XLAC._get_local_shards([tensor.detach()])
-    return shard.numel() / tensor.numel()
+    return engine_kits.installed()[0].first_shard(tensor).numel() / tensor.numel()
 
 
 class Shares(L.Callback):

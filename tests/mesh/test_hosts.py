@@ -50,6 +50,7 @@ def test_a_hosts_rows_become_a_global_tensor(mesh, part):
         strategy._stop()
 
 
+@pytest.mark.engine("torch_xla")
 def test_kaggles_presets_are_dropped_before_the_runtime_starts():
     assert "TPU_PROCESS_ADDRESSES" not in os.environ
     in_new_process(

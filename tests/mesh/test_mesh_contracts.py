@@ -6,7 +6,7 @@ from harness import Counts
 
 import sparkgap
 
-pytestmark = pytest.mark.xla
+pytestmark = [pytest.mark.xla, pytest.mark.engine("torch_xla")]
 ROWS = torch.arange(30.0).view(5, 6)
 
 
@@ -19,14 +19,14 @@ def runtime():
 
 @pytest.mark.parametrize("spec", [(("data",), ()), (("data",), ("model",)), (("model", "data"), ()), ((), ())])
 def test_shards_that_do_not_divide_come_back_whole_without_a_compile(runtime, spec):
-    (tensor,), before = runtime.upload_as([ROWS], [spec]), Counts.now()["compiles"]
+    (tensor,), before = runtime.upload([ROWS], [spec]), Counts.now()["compiles"]
     assert runtime.is_whole(tensor) == (not any(spec))
     assert torch.equal(runtime.download([tensor])[0], ROWS) and torch.equal(tensor.cpu(), ROWS)
     assert Counts.now()["compiles"] == before
 
 
 def test_a_program_takes_inputs_in_any_layout_and_one_buffer_twice(runtime):
-    by_data, by_model, other = runtime.upload_as([ROWS, ROWS, -ROWS], [(("data",), ()), (("model",), ()), ((), ())])
+    by_data, by_model, other = runtime.upload([ROWS, ROWS, -ROWS], [(("data",), ()), (("model",), ()), ((), ())])
     program = runtime.compile(lambda tensors: [tensors[0] * 3 + tensors[1]], [by_data, by_data])
     assert torch.equal(program([by_model, other])[0].cpu(), 2 * ROWS)
     assert torch.equal(by_model.cpu(), ROWS)

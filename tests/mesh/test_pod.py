@@ -9,7 +9,7 @@ from meshes import share
 
 import sparkgap
 
-pytestmark = pytest.mark.xla
+pytestmark = [pytest.mark.xla, pytest.mark.engine("torch_xla")]
 ROWS = torch.arange(48.0).view(8, 6)
 BY_ROWS, BY_COLUMNS = (("data",), ()), ((), ("data",))
 
@@ -19,11 +19,11 @@ def runtime(monkeypatch):
     """Two hosts to sparkgap, though this process has all four devices."""
     import torch_xla
 
-    from sparkgap.engines.torch_xla.mesh import XLAMeshRuntime
+    from sparkgap.engines.torch_xla.mesh import XLAMeshEngine
 
     sparkgap.XLAAccelerator.backend.join_hosts()
     monkeypatch.setattr(torch_xla._XLAC, "_xla_get_num_processes", lambda: 2)
-    runtime = XLAMeshRuntime({"data": 4}, lambda shape: BY_ROWS, [[0, 2], [1, 3]])
+    runtime = XLAMeshEngine({"data": 4}, [[0, 2], [1, 3]])
     with runtime.activated():
         yield runtime
 
@@ -37,7 +37,7 @@ def compiles_of(function):
 def test_split_tensors_are_read_by_one_program_that_is_kept(runtime):
     def read(scale, specs):
         values = [ROWS * scale, -ROWS, ROWS[:5].long(), scale < ROWS]
-        tensors = runtime.upload_as(values, specs)
+        tensors = runtime.upload(values, specs)
         for copy, value in zip(runtime.download(tensors), values, strict=True):
             assert copy.dtype == value.dtype and torch.equal(copy, value)
         assert [runtime.is_whole(tensor) for tensor in tensors] == [not any(spec) for spec in specs]
@@ -54,18 +54,18 @@ def test_a_large_model_is_made_whole_a_part_at_a_time(runtime, monkeypatch):
     monkeypatch.setattr("sparkgap.engines.torch_xla.private.spmd._BYTES_AT_ONCE", 2 * ROWS.nbytes)
     monkeypatch.setattr(torch_xla._XLAC, "_xla_get_cpu_tensors", lambda some: counts.append(len(some)) or fetch(some))
     values = [ROWS + offset for offset in range(5)]
-    assert all(map(torch.equal, runtime.download(runtime.upload_as(values, [BY_ROWS] * 5)), values))
+    assert all(map(torch.equal, runtime.download(runtime.upload(values, [BY_ROWS] * 5)), values))
     assert list(filter(None, counts)) == [2, 2, 1]
 
 
 def test_reading_a_split_tensor_again_compiles_nothing(runtime):
-    first, second = runtime.upload_as([ROWS, -ROWS], [BY_ROWS] * 2)
+    first, second = runtime.upload([ROWS, -ROWS], [BY_ROWS] * 2)
     assert torch.equal(first.cpu(), ROWS)
     assert compiles_of(lambda: torch.testing.assert_close(second.cpu(), -ROWS)) == 0
 
 
 def test_one_host_alone_can_read_small_results_while_gradients_and_large_ones_stay_split(runtime):
-    batch, weight = runtime.upload_as([ROWS, ROWS[:4]], [BY_ROWS] * 2)
+    batch, weight = runtime.upload([ROWS, ROWS[:4]], [BY_ROWS] * 2)
 
     def step(tensors):
         return [tensors[0] + 1, tensors[0][..., None].expand(8, 6, 2**15) + 1, tensors[1] * 2, None]

@@ -6,7 +6,7 @@ from harness import in_new_process
 
 import sparkgap
 
-pytestmark = pytest.mark.xla
+pytestmark = [pytest.mark.xla, pytest.mark.engine("torch_xla")]
 
 
 def test_with_a_tpus_lowerings_indexing_and_resizing_give_the_cpus_results():

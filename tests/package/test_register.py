@@ -58,6 +58,7 @@ def test_lightnings_own_spelling():
     )
 
 
+@pytest.mark.engine("torch_xla")
 def test_auto_picks_a_chip_in_packages_that_are_imported_later():
     in_new_process(
         """

@@ -49,6 +49,7 @@ def test_without_a_chip_xla_is_available_and_tpu_is_not():
 
 
 @pytest.mark.parametrize(("chips", "kind", "devices"), [(4, "v3-8", 8), (4, "v4-8", 4), (1, "v6e-1", 1), (8, "?", 8)])
+@pytest.mark.engine("torch_xla")
 def test_chips_are_counted_without_starting_the_runtime(attach_tpu, chips, kind, devices):
     attach_tpu(chips, kind)
     assert XLAAccelerator.auto_device_count() == TPUAccelerator.auto_device_count() == devices
@@ -58,12 +59,14 @@ def test_chips_are_counted_without_starting_the_runtime(attach_tpu, chips, kind,
 @pytest.mark.parametrize(
     ("kind", "visible", "devices"), [("v4-8", "2", 1), ("v4-8", "0, 1", 2), ("v3-8", "3", 2), ("v4-8", "", 4)]
 )
+@pytest.mark.engine("torch_xla")
 def test_only_visible_chips_count(attach_tpu, monkeypatch, kind, visible, devices):
     attach_tpu(4, kind)
     monkeypatch.setenv("TPU_VISIBLE_CHIPS", visible)
     assert XLAAccelerator.auto_device_count() == TPUAccelerator.auto_device_count() == devices
 
 
+@pytest.mark.engine("torch_xla")
 def test_a_broken_list_of_chips_is_named(attach_tpu, monkeypatch):
     attach_tpu(4, "v4-8")
     monkeypatch.setenv("TPU_VISIBLE_CHIPS", "0;1")
@@ -75,6 +78,7 @@ def test_a_broken_list_of_chips_is_named(attach_tpu, monkeypatch):
 @pytest.mark.parametrize(
     ("precision", "words"), [("highest", "6 bfloat16 passes, to match the CPU's. For speed"), ("medium", "less exact")]
 )
+@pytest.mark.engine("torch_xla")
 def test_a_tpu_says_once_how_it_multiplies(attach_tpu, monkeypatch, caplog, precision, words):
     monkeypatch.setattr(torch, "get_float32_matmul_precision", lambda: precision)
     accelerator = XLAAccelerator()
@@ -87,6 +91,7 @@ def test_a_tpu_says_once_how_it_multiplies(attach_tpu, monkeypatch, caplog, prec
     assert words in said.getMessage()
 
 
+@pytest.mark.engine("torch_xla")
 def test_a_trainer_on_a_tpu_neither_starts_it_nor_calls_it_idle(attach_tpu, recwarn):
     attach_tpu(4, "v4-8")
     strategy = SingleDeviceXLAStrategy(accelerator=TPUAccelerator())
@@ -103,6 +108,7 @@ def test_a_trainer_on_a_tpu_neither_starts_it_nor_calls_it_idle(attach_tpu, recw
         ({"chips": 4, "selected": "CPU"}, "selected PJRT_DEVICE='CPU'.*set PJRT_DEVICE=TPU"),
     ],
 )
+@pytest.mark.engine("torch_xla")
 def test_a_tpu_that_cannot_start_names_the_fix(attach_tpu, host, message):
     attach_tpu(kind="v4-8", **host)
     with pytest.raises(RuntimeError, match=message):
@@ -110,6 +116,7 @@ def test_a_tpu_that_cannot_start_names_the_fix(attach_tpu, host, message):
 
 
 @pytest.mark.parametrize("count", [2, 32])
+@pytest.mark.engine("torch_xla")
 def test_any_pjrt_plugin_is_counted(unstarted, monkeypatch, count):
     from torch_xla.experimental import plugins
 
@@ -122,11 +129,13 @@ def test_any_pjrt_plugin_is_counted(unstarted, monkeypatch, count):
     assert (XLAAccelerator.parse_devices("auto"), TPUAccelerator.is_available()) == (count, False)
 
 
+@pytest.mark.engine("torch_xla")
 def test_a_probe_that_fails_counts_nothing(unstarted, monkeypatch):
     monkeypatch.setenv("CPU_NUM_DEVICES", "many")
     assert not XLAAccelerator.is_available()
 
 
+@pytest.mark.engine("torch_xla")
 def test_the_metadata_host_is_not_asked():
     in_new_process(
         """
@@ -157,6 +166,7 @@ def test_the_metadata_host_is_not_asked():
     )
 
 
+@pytest.mark.engine("torch_xla")
 def test_the_metadata_variables_are_left_alone_on_a_tpu(attach_tpu, monkeypatch):
     import os
 
@@ -174,6 +184,7 @@ def test_registers_under_its_name():
 
 
 @pytest.mark.parametrize("device", [0, "xla:0", torch.device("xla", 0)])
+@pytest.mark.engine("torch_xla")
 def test_stats_of_a_chip(monkeypatch, device):
     figures = {"bytes_used": 3 * 2**20, "peak_bytes_used": 5 * 2**20, "bytes_limit": 16 * 2**30}
     monkeypatch.setattr("torch_xla.core.xla_model.get_memory_info", lambda device: figures)
@@ -245,16 +256,17 @@ def test_one_device_of_several():
 
 
 @pytest.mark.parametrize(("chosen", "seen"), [(None, "0"), ("1", "1")])
+@pytest.mark.engine("torch_xla")
 def test_the_cpu_client_is_synchronous_unless_the_user_chose_and_no_child_inherits_that(monkeypatch, chosen, seen):
     import torch_xla
 
-    from sparkgap.engines.torch_xla.engine import XLARuntime
+    from sparkgap.engines.torch_xla.engine import XLAEngine
 
     name, devices, at_start = "PJRT_CPU_ASYNC_CLIENT", torch_xla.devices(), []
     monkeypatch.delenv(name, raising=False)
     if chosen:
         monkeypatch.setenv(name, chosen)
     monkeypatch.setattr(torch_xla, "devices", lambda: at_start.append(os.environ.get(name)) or devices)
-    XLARuntime(0)
+    XLAEngine(0)
     assert at_start == [seen]
     assert os.environ.get(name) == chosen

@@ -58,10 +58,10 @@ def trained(fabric, *arguments, **options):
 @pytest.mark.parametrize(
     ("model", "optimizer", "accumulate"), [(Transformer, torch.optim.AdamW, 1), (CNN, torch.optim.RMSprop, 2)]
 )
-def test_a_loop_gives_the_cpus_result(on_xla, model, optimizer, accumulate):
+def test_a_loop_gives_the_cpus_result(engine, on_xla, model, optimizer, accumulate):
     fabric = on_xla()
     actual = trained(fabric, model, optimizer, accumulate=accumulate)
-    assert {tensor.device.type for tensor in actual[1].values()} == {"xla"}
+    assert {tensor.device.type for tensor in actual[1].values()} == {engine.device_type}
     assert_same(actual, trained(L.Fabric(accelerator="cpu"), model, optimizer, accumulate=accumulate), 5e-5)
     assert fabric.strategy.report().traced_steps == 6 // accumulate
 

@@ -96,8 +96,8 @@ def test_more_batches_compile_nothing_more(stage, replay):
 
 
 @pytest.mark.parametrize("device", [0, "0", " xla:0 ", "xla", torch.device("xla", 0), None])
-def test_ways_to_name_a_device(device):
-    assert trainer(strategy=SingleDeviceXLAStrategy(device)).strategy.root_device == torch.device("xla", 0)
+def test_ways_to_name_a_device(engine, device):
+    assert trainer(strategy=SingleDeviceXLAStrategy(device)).strategy.root_device == engine.device()
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda:0", torch.device("cpu"), "tpu0", -1, True, 1.0, 7])
@@ -175,6 +175,7 @@ def test_strategies_pickle_and_modules_copy_during_a_fit():
 
 
 @pytest.mark.parametrize("own_value", [None, "0"])
+@pytest.mark.engine("torch_xla")
 def test_debug_analyses_and_restores_the_variable(monkeypatch, capfd, own_value):
     class Unseen(Net):
         def build(self):
@@ -191,6 +192,7 @@ def test_debug_analyses_and_restores_the_variable(monkeypatch, capfd, own_value)
     assert os.environ.get("PT_XLA_DEBUG") == own_value
 
 
+@pytest.mark.engine("torch_xla")
 def test_debug_in_a_new_process_is_torch_xlas_own():
     output = in_new_process("""
         import harness, sparkgap

@@ -26,6 +26,7 @@ class Appending(Net):
     [(True, ["upload", "download", "run_cached"]), (False, ["upload", "run_cached", "download"])],
     ids=["cpu backend", "chip"],
 )
+@pytest.mark.engine("torch_xla")
 def test_a_step_is_read_where_that_does_not_wait_for_the_next_one(monkeypatch, module, is_host, order):
     from sparkgap.engines.torch_xla import private
 

@@ -338,6 +338,7 @@ def test_a_recomputed_region_draws_its_dropout_again(replay):
     assert run.report.replayed_steps == 12 * replay
 
 
+@pytest.mark.engine("torch_xla")
 def test_a_checkpointed_region_is_computed_twice(monkeypatch):
     import torch_xla
 

@@ -78,18 +78,15 @@ def test_small_parameters_fill_several_packs_of_which_one_may_dissolve():
     assert memories[4:] == [2, 2, 33, 33]  # The first pack has 16 layers.
 
 
-def test_weights_are_updated_in_the_buffers_that_they_had():
-    import torch_xla
-
+def test_weights_are_updated_in_the_buffers_that_they_had(engine):
     class Watched(Net):
         def build(self):  # Buffers of one size can be mixed up, which costs a copy of each.
             return nn.Sequential(nn.Linear(16, 130), *(nn.Linear(130, 130) for _ in range(3)))
 
         def on_train_batch_end(self, *_):
-            torch_xla.sync(wait=True)
             state = self.trainer.optimizers[0].state
             tensors = [tensor for layer in self.net[1:] for tensor in (layer.weight, state[layer.weight]["exp_avg"])]
-            self.seen.append(tuple(map(torch_xla._XLAC._unsafe_buffer_pointer, tensors)))
+            self.seen.append(engine.addresses(tensors))
 
     assert len(set(fit(Watched).module.seen)) == 1
 
@@ -164,6 +161,7 @@ def test_the_report_counts_what_the_device_compiled():
     assert 0 < report.compiles == Counts.now()["compiles"] - before
 
 
+@pytest.mark.engine("torch_xla")
 def test_a_program_that_left_torch_xlas_cache_is_compiled_again():
     in_new_process(
         """

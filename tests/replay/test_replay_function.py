@@ -136,7 +136,7 @@ def test_a_step_is_one_program(on_xla, name):  # noqa: F811
     assert [after[name] - before[name] for name in ("compiles", "executions", "downloads")] == [0, 5, 0]
 
 
-def test_plain_pytorch():
+def test_plain_pytorch(engine):
     def journey(device):
         torch.manual_seed(0)
         model = CNN().net.to(device)
@@ -153,10 +153,8 @@ def test_plain_pytorch():
 
         return step, ([step(x.to(device), y.to(device)).item() for x, y in loader(120)], model.state_dict())
 
-    import torch_xla
-
     expected = journey("cpu")[1]
-    step, actual = journey(torch_xla.device())
+    step, actual = journey(engine.device())
     try:
         assert_same(actual, expected, 1e-4)
         assert step.report().fallbacks == []

@@ -112,6 +112,7 @@ def test_bad_input_is_quoted(options, message):
 @pytest.mark.parametrize(
     ("device", "own_path", "is_ours"), [("TPU", None, True), ("TPU", "", False), ("CPU", None, False)]
 )
+@pytest.mark.engine("torch_xla")
 def test_the_persistent_cache_is_private_and_only_where_it_loads(monkeypatch, tmp_path, device, own_path, is_ours):
     import torch_xla
 

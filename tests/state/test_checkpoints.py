@@ -160,10 +160,10 @@ def test_a_checkpoint_has_the_cpus_content_and_one_more_key():
 @pytest.mark.parametrize(
     "plugins", [list, lambda: [AsyncCheckpointIO()], lambda: [AsyncCheckpointIO(XLACheckpointIO())]]
 )
-def test_saving_changes_nothing_and_each_file_has_its_own_step(plugins, replay):
+def test_saving_changes_nothing_and_each_file_has_its_own_step(engine, plugins, replay):
     class Watched(Noisy):
         def on_train_batch_end(self, *_):
-            assert all(tensor.device.type == "xla" for tensor in self.state_dict().values())
+            assert all(tensor.device.type == engine.device_type for tensor in self.state_dict().values())
             self.seen.append(self.net[0].weight.detach().cpu())
 
     run = fit(Watched, replay, plugins=plugins(), **saving(every_n_train_steps=1))

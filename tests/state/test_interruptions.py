@@ -87,11 +87,12 @@ def test_after_an_exception_the_model_has_the_last_finished_step(hook, error, re
 
 @xla
 @both
+@pytest.mark.engine("torch_xla")
 def test_ctrl_c_halfway_through_an_update_waits_for_its_end(monkeypatch, replay):
-    from sparkgap.engines.torch_xla.engine import XLARuntime
+    from sparkgap.engines.torch_xla.engine import XLAEngine
     from sparkgap.replay.update import rules
 
-    owner, name = (XLARuntime, "fill") if replay else (rules, "_store")
+    owner, name = (XLAEngine, "fill") if replay else (rules, "_store")
     original, fitter, sent = getattr(owner, name), trainer(replay), []
 
     def interrupted(*args):
@@ -110,6 +111,7 @@ def test_ctrl_c_halfway_through_an_update_waits_for_its_end(monkeypatch, replay)
 
 
 @xla
+@pytest.mark.engine("torch_xla")
 def test_a_failed_compile_leaves_what_the_step_stored_readable(monkeypatch):
     class Storing(Net):
         def __init__(self):

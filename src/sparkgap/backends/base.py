@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from sparkgap.engines.base import Device, Memory
+from sparkgap.engines.base import Engine, Memory
 
 
 class Backend(ABC):
@@ -57,10 +57,10 @@ class Backend(ABC):
         return nullcontext()
 
     @abstractmethod
-    def start(self, index: int | None = None) -> Device:
+    def start(self, index: int | None = None) -> Engine:
         """Claim one device, and return the engine for it."""
 
-    def held_engine(self) -> Device | None:
+    def held_engine(self) -> Engine | None:
         """The engine of a device that this process still holds after a run, if that has a generator of its own."""
         return None
 

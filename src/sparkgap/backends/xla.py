@@ -1,6 +1,6 @@
 """XLA devices, whichever library drives them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import ClassVar, Protocol
 
@@ -9,9 +9,9 @@ import torch
 
 from sparkgap.backends.base import Backend
 from sparkgap.cluster.hosts import Hosts
-from sparkgap.cluster.spec import Spec
 from sparkgap.core.exclusive import OneThread
-from sparkgap.engines.base import Held, Memory, MeshRuntime, Runtime
+from sparkgap.engines.base import Memory, MeshEngine, ReplayEngine
+from sparkgap.engines.held import Held
 from sparkgap.engines.torch_xla import devices as torch_xla_devices
 
 _PASSES = {"highest": "6 bfloat16 passes", "high": "3 bfloat16 passes", "medium": "1 bfloat16 pass"}
@@ -35,10 +35,10 @@ class Library(Protocol):
     def count(self) -> int: ...
     def compiles(self) -> int: ...
     def memory(self, device: torch.device) -> Memory | None: ...
-    def start(self, index: int) -> Runtime: ...
+    def start(self, index: int) -> ReplayEngine: ...
     def join_hosts(self) -> tuple[Hosts, int]: ...
-    def start_mesh(self, mesh: Mapping[str, int], batch_spec: Callable[[Sequence[int]], Spec]) -> MeshRuntime: ...
-    def start_dry(self, mesh: Mapping[str, int], held: Callable[[], list[Held]], with_values: bool) -> Runtime: ...
+    def start_mesh(self, mesh: Mapping[str, int]) -> MeshEngine: ...
+    def start_dry(self, mesh: Mapping[str, int], held: Callable[[], list[Held]], with_values: bool) -> ReplayEngine: ...
 
 
 def library() -> Library:
@@ -74,9 +74,9 @@ class XLABackend(Backend):
         self.require_mesh()
         return library().join_hosts()
 
-    def start_mesh(self, mesh: Mapping[str, int], batch_spec: Callable[[Sequence[int]], Spec]) -> MeshRuntime:
+    def start_mesh(self, mesh: Mapping[str, int]) -> MeshEngine:
         """All hosts must call this."""
-        return library().start_mesh(mesh, batch_spec)
+        return library().start_mesh(mesh)
 
     def _count(self) -> int:
         return library().count()
@@ -106,7 +106,7 @@ class XLABackend(Backend):
     def claimed(self) -> AbstractContextManager[None]:
         return _RUNS.held()
 
-    def start(self, index: int | None = None) -> Runtime:
+    def start(self, index: int | None = None) -> ReplayEngine:
         self.require_single()
         return library().start(index or 0)
 

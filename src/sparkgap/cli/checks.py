@@ -6,7 +6,6 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -132,7 +131,7 @@ def _operators_against_cpu(backend: Any, cases: list[Callable[[Tensor, Tensor], 
 
     inputs = [torch.linspace(-4, 5, 8).view(2, 4), _REPEATED]
     device = backend.start()
-    with device.activated() if backend.can_replay else nullcontext():
+    with device.activated():
         pairs = zip(results(*device.upload(inputs)), results(*inputs), strict=True)
     return torch.stack([(expected - actual).norm() / expected.norm() for actual, expected in pairs]).max().item()
 

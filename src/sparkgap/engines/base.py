@@ -1,17 +1,21 @@
-"""What the rest of sparkgap may ask of a device."""
+"""What the rest of sparkgap may ask of an engine. A method with a body is one that an engine need not have."""
 
-import math
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from sparkgap.cluster.spec import Spec
 
 TensorFunction = Callable[[Sequence[Tensor]], Sequence[Tensor | None]]
 """Takes tensors, may change them in place, and returns tensors."""
+Layout = Spec | Tensor
+"""How a tensor is to lie on a mesh: by a spec, or as another tensor does. An engine for one device ignores it."""
 
 
 class HostRoundTrip(Exception):
@@ -51,97 +55,49 @@ class Memory(NamedTuple):
         }
 
 
-class Held(NamedTuple):
-    """A tensor that training keeps on the devices."""
+class Engine(ABC):
+    """Gets tensors to a started device and back. Operators on them are torch's own, and may wait for `flush`."""
 
-    tensor: Tensor
-    spec: Spec
-    stays: bool
-    """Whether it takes memory during programs that do not use it."""
+    device: torch.device
 
+    def activated(
+        self, debug: bool = False, on_host_read: Callable[[], None] | None = None
+    ) -> AbstractContextManager[None]:
+        """Put the process in the state that this device needs, and restore it afterwards."""
+        return nullcontext()
 
-def bytes_per_chip(tensor: Tensor, spec: Spec, mesh: Mapping[str, int]) -> int:
-    ways = [math.prod(mesh[axis] for axis in axes) for axes in spec] or [1] * tensor.dim()
-    return math.prod(-(-size // way) for size, way in zip(tensor.shape, ways, strict=True)) * tensor.element_size()
+    @abstractmethod
+    def upload(self, tensors: Sequence[Tensor], layouts: Sequence[Layout] = ()) -> list[Tensor]:
+        """Copy host tensors to the device, in one call where it can. One without a layout lies whole."""
 
-
-class Device(Protocol):
-    """One started device."""
-
-    @property
-    def device(self) -> torch.device: ...
-
-    def cut(self) -> None:
-        """Start all recorded work, so that the next operation begins a new graph."""
-
-    def upload(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Copy host tensors to the device, in one call where it can."""
-
-    def upload_like(self, tensors: Sequence[Tensor], model: Tensor) -> list[Tensor]:
-        """Upload tensors of `model`'s shape, so that they lie on the devices as it does."""
-
+    @abstractmethod
     def download(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Copy device tensors to the host, in one call where it can.
 
         Raises DeviceLost, or once an IndexError for an index out of range in earlier work, even if given no tensors.
         """
 
+    @abstractmethod
+    def flush(self) -> None:
+        """Start the work that is waiting."""
+
+    @abstractmethod
     def random_state(self) -> Tensor | None:
-        """The state of the device's generator, or None if its seeds derive from the host's."""
+        """The state of the device's generator, or None if its seeds derive from torch's own."""
 
-    def set_random_state(self, state: Tensor) -> None: ...
+    @abstractmethod
+    def set_random_state(self, state: Tensor | None) -> None:
+        """With None, seeds that derive from torch's generator take its present state, as they do at each flush."""
 
 
-class Runtime(Device, Protocol):
-    """A device that records operations and runs them later, so that steps can be replayed."""
+class ReplayEngine(Engine):
+    """Also runs functions of tensors as compiled programs: a whole step, a piece of one, or an update."""
 
-    def activated(
-        self, debug: bool = False, on_host_read: Callable[[], None] | None = None
-    ) -> AbstractContextManager[None]:
-        """Put the process in the state that this device needs, and restore it afterwards."""
-
-    def follow_host_seed(self) -> None:
-        """Seed the operations that follow from the present state of torch's generator, as every cut does."""
-
-    def fence(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Return equal tensors, of which the compiler knows only that they exist once all of `tensors` do."""
-
-    def new_compiles(self) -> list[float]:
-        """The seconds that each compile since the last call took."""
-
-    def new_cpu_operators(self) -> dict[str, int]:
-        """Count the operators that were computed on the host since the last call."""
-
-    def upload_ahead(self, tensors: Sequence[Tensor], likely: Sequence[Tensor]) -> list[Tensor]:
-        """Upload `tensors`, and in the same call the host values that the next program is likely to be given."""
-
-    def is_whole(self, tensor: Tensor) -> bool:
-        """Whether each device holds all of the tensor."""
-
-    def laid_out_like(self, tensor: Tensor, model: Tensor) -> Tensor:
-        """Return an equal tensor that will lie on the devices as `model` does."""
-
-    def cut_behind(self, results: Sequence[Tensor]) -> None:
-        """Cut, and make sure that no cached program of a similar graph computes `results`. This takes a little time."""
-
-    def expect_reads(self, tensors: Sequence[Tensor]) -> None:
-        """Have the first read of any of these small tensors fetch them all. This replaces the previous call's."""
-
-    def placeholder(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """Make a tensor without data, which must not be read before `fill`."""
-
-    def fill(self, target: Tensor, value: Tensor) -> None:
-        """Hand `value`'s data to `target` and its views, without a copy."""
-
-    def views(self, flat: Tensor, shapes: Sequence[torch.Size]) -> list[Tensor]:
-        """Split a vector into views that cost nothing until they are read."""
-
+    @abstractmethod
     def rehearse(self, function: TensorFunction, inputs: Sequence[Tensor]) -> Rehearsal:
-        """Trace `function` on stand-ins for `inputs`. Raises HostRoundTrip."""
+        """Trace `function` on stand-ins for `inputs`. Raises HostRoundTrip, if it can from the operator at fault."""
 
-    def on_device_only(self) -> AbstractContextManager[None]:
-        """Raise HostRoundTrip after a block that computed anything on the host."""
-
+    @abstractmethod
     def compile(self, function: TensorFunction, inputs: Sequence[Tensor], keep: Collection[int] = ()) -> TensorFunction:
         """Compile `function` for tensors shaped like `inputs`, which are left as they are.
 
@@ -149,18 +105,54 @@ class Runtime(Device, Protocol):
         change in place donate their buffers, except at the positions in `keep`.
         """
 
+    @abstractmethod
+    def placeholder(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Make a tensor without data, for a result that Python holds before its program has run."""
 
-class MeshRuntime(Runtime, Protocol):
+    @abstractmethod
+    def fill(self, target: Tensor, value: Tensor) -> None:
+        """Hand `value`'s data to `target` and its views, without a copy."""
+
+    @abstractmethod
+    def new_compiles(self) -> list[float]:
+        """The seconds that each compile since the last call took."""
+
+    @abstractmethod
+    def new_cpu_operators(self) -> dict[str, int]:
+        """Count the operators that were computed on the host since the last call."""
+
+    def download_later(self, tensors: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
+        """Return a function that gives the host copies. Calling it should not wait for programs launched since."""
+        return partial(self.download, tensors)
+
+    def split(self, flat: Tensor, shapes: Sequence[torch.Size]) -> list[Tensor]:
+        """Divide a vector into views."""
+        return [part.view(shape) for part, shape in zip(flat.split([s.numel() for s in shapes]), shapes, strict=True)]
+
+    def recomputed(self, region: Callable[..., Sequence[Any]], *args: Any, **options: Any) -> Sequence[Any]:
+        """Within a program, call `region` so that the backward pass computes it again."""
+        return checkpoint(region, *args, **{**options, "use_reentrant": False})
+
+    def combined(self, grads: Sequence[Tensor], parameters: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Within a program, make gradients those of all devices, lying as their parameters do."""
+        return grads
+
+    def is_whole(self, tensor: Tensor) -> bool:
+        """Whether each device holds all of the tensor."""
+        return True
+
+
+class MeshEngine(ReplayEngine):
     """Many devices, on one host or several, which appear as one."""
 
-    def upload_as(self, tensors: Sequence[Tensor], specs: Sequence[Spec]) -> list[Tensor]:
-        """Send each device its shards of host tensors."""
-
+    @abstractmethod
     def upload_parts(self, tensors: Sequence[Tensor], axis: str) -> list[Tensor] | None:
         """Make tensors that are split over `axis`, given this host's rows. None if its devices need other rows."""
 
-    def spread(self, batch: Any) -> Any:
-        """Split the tensors of a batch of any structure, on the host or not, over the devices."""
+    @abstractmethod
+    def spread(self, tensor: Tensor, spec: Spec) -> Tensor:
+        """Split a tensor, which may be on the devices already."""
 
+    @abstractmethod
     def save_planner(self) -> Any:
         """For torch.distributed.checkpoint."""

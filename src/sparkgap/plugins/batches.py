@@ -1,24 +1,26 @@
 """Upload a batch in one call."""
 
 from collections import OrderedDict, UserDict
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
 from sparkgap.cluster.batching import Wrapping
 from sparkgap.core import trees
-from sparkgap.engines.base import MeshRuntime, Runtime
+from sparkgap.engines.base import Engine
+
+from .topology.base import Topology
 
 _INERT = (str, int, float, bool, type(None))
 
 
-def upload_batch(batch: Any, runtime: Runtime, likely: Sequence[Tensor] = ()) -> Any | None:
+def upload_batch(batch: Any, upload: Callable[..., list[Tensor]], topology: Topology) -> Any | None:
     """Return the batch on the device, or None if it holds more than plain containers, host tensors and literals."""
     tensors = [leaf for leaf in trees.leaves(batch, _may_move_itself) if type(leaf) not in _INERT]
     if not tensors or not all(map(_is_plain_tensor, tensors)):
         return None
-    uploaded = iter(runtime.upload_ahead(tensors, likely))
+    uploaded = iter(upload(tensors, topology.specs_of_batch(tensors)))
     return trees.map_tensors(batch, lambda _: next(uploaded))
 
 
@@ -37,14 +39,14 @@ def _may_move_itself(value: Any) -> bool:
 class Uploading(Wrapping):
     """A loader whose batches go straight to their shards."""
 
-    def __init__(self, loader: Any, runtime: MeshRuntime) -> None:
+    def __init__(self, loader: Any, engine: Engine, topology: Topology) -> None:
         super().__init__(loader)
-        self._self_runtime = runtime
+        self._self_engine, self._self_topology = engine, topology
 
     def __len__(self) -> int:
         return len(self.__wrapped__)
 
     def __iter__(self) -> Any:
         for batch in self.__wrapped__:
-            uploaded = upload_batch(batch, self._self_runtime)
-            yield self._self_runtime.spread(batch) if uploaded is None else uploaded
+            uploaded = upload_batch(batch, self._self_engine.upload, self._self_topology)
+            yield self._self_topology.spread(batch, self._self_engine) if uploaded is None else uploaded

@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from sparkgap.engines.base import Device
+from sparkgap.engines.base import ReplayEngine
 from sparkgap.report.record import Report
 from sparkgap.report.watch import Watch
 from sparkgap.state.interrupts import HeldInterrupt
 
 from .namespace import FOLDERS, rank_zero_info
+from .topology.base import Topology
 
 if TYPE_CHECKING:
     from sparkgap.replay.session import Session
@@ -22,19 +23,21 @@ class Run:
     """Set if the engine can replay."""
     has_saved = False
 
-    def __init__(self, start: Callable[[], Device], cleanup: ExitStack) -> None:
-        """What is entered on `cleanup` lasts until the end of the run."""
-        self.cleanup = cleanup
-        self.engine: Any = start()
-
-    def activate(self, report: Report, replay: bool | str, debug: bool) -> None:
+    def __init__(self, topology: Topology, cleanup: ExitStack, report: Report, replay: bool | str, debug: bool) -> None:
+        """Start the devices. What is entered on `cleanup` lasts until the end of the run."""
+        self.topology, self.cleanup = topology, cleanup
+        cleanup.enter_context(topology.backend.claimed())
+        self.engine: Any = topology.start()
+        if not isinstance(self.engine, ReplayEngine):
+            cleanup.enter_context(self.engine.activated())
+            return
         from sparkgap.replay.session import Session  # This loads Dynamo's private modules.
 
         watch = Watch(report, self.engine, FOLDERS, rank_zero_info)
-        self.cleanup.enter_context(self.engine.activated(debug, watch.note_host_read))
+        cleanup.enter_context(self.engine.activated(debug, watch.note_host_read))
         self.session = Session(self.engine, watch, replay)
-        self.cleanup.callback(self.session.release)
-        self.cleanup.callback(watch.update)
+        cleanup.callback(self.session.release)
+        cleanup.callback(watch.update)
 
     @contextmanager
     def blaming(self, cause: str) -> Iterator[None]:
@@ -50,7 +53,7 @@ class Run:
         interrupt = HeldInterrupt()
         try:
             result = step(interrupt.hold)
-            self.engine.cut()
+            self.engine.flush()
         finally:
             interrupt.release()
         return result

@@ -221,15 +221,11 @@ class DeviceStrategy:
 
     def _start(self) -> Run:
         if self._run is None:
-            backend = self.accelerator.backend
-            with ExitStack() as on_failure:
-                on_failure.push(self._cleanup)
-                self._cleanup.enter_context(backend.claimed())
-                run = Run(self._topology.start, self._cleanup)
-                if backend.can_replay:
-                    run.activate(self._report, self.replay, self.debug)
-                on_failure.pop_all()
-            self._run = run
+            try:
+                self._run = Run(self._topology, self._cleanup, self._report, self.replay, self.debug)
+            except BaseException:
+                self._cleanup.close()
+                raise
         return self._run
 
     def _stop(self) -> None:
@@ -247,7 +243,7 @@ class DeviceStrategy:
                 return sharded_checkpoint.save(checkpoint, str(path), run.engine if run else None, hosts)
             # A wrapper may write from another thread, by when the device's tensors have changed.
             if run:
-                run.engine.cut()
+                run.engine.flush()
             checkpoint = (
                 placement.host_copy(checkpoint, run.engine.download) if run else checkpoint_ios.on_host(checkpoint)
             )

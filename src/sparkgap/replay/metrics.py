@@ -12,7 +12,7 @@ from torch.nn import Module
 from torchmetrics import Metric, MetricCollection
 
 from sparkgap.core.trees import map_tensors, tensors_in
-from sparkgap.engines.base import Runtime
+from sparkgap.engines.base import ReplayEngine
 from sparkgap.replay.capture.effects import Call
 
 MAX_ELEMENTS = 2**20
@@ -22,8 +22,8 @@ MAX_ELEMENTS = 2**20
 class HostMetrics:
     """A metric that has moved to the host still takes and gives device tensors when a hook or traced step uses it."""
 
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+    def __init__(self, engine: ReplayEngine) -> None:
+        self._engine = engine
         self._verdicts: dict[int, tuple[Module, bool]] = {}
         self._originals: list[tuple[Metric, dict[str, Any]]] = []
         self._depth = 0
@@ -71,7 +71,7 @@ class HostMetrics:
         def compute_and_lift() -> Any:
             with self._nested():
                 value = compute()
-            return value if self._depth else map_tensors(value, lambda t: t.to(self._runtime.device))
+            return value if self._depth else map_tensors(value, lambda t: t.to(self._engine.device))
 
         return compute_and_lift
 

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection, Hashable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from sparkgap.core import locations, torch_private
-from sparkgap.engines.base import HostRoundTrip, Rehearsal, Runtime, TensorFunction
+from sparkgap.engines.base import HostRoundTrip, Rehearsal, ReplayEngine, TensorFunction
 from sparkgap.replay.capture.graph import StepGraph, needs_host
 from sparkgap.replay.capture.recorder import Recording
 from sparkgap.replay.update.clipping import Clipping
@@ -53,9 +53,9 @@ class _Fusion(NamedTuple):
 class Programs:
     """Compiles and runs programs. A method that raises Unreplayable has changed no tensor."""
 
-    def __init__(self, runtime: Runtime, forward_context: Context, watch: Watch) -> None:
+    def __init__(self, engine: ReplayEngine, forward_context: Context, watch: Watch) -> None:
         self._watch = watch
-        self._runtime = runtime
+        self._engine = engine
         self._forward_context = forward_context
         self._programs: dict[Hashable, TensorFunction] = {}
         self._rehearsals: dict[Hashable, Rehearsal | Unreplayable] = {}
@@ -100,7 +100,7 @@ class Programs:
         if update:
             positions = {id(tensor): position for position, tensor in enumerate(inputs)}
             fusion = _Fusion(tuple(positions[id(p)] for p in update.parameters), update.layout, clipping)
-        function = partial(self._step, graph, objective, fusion, nullcontext)
+        function = partial(self._step, graph, objective, fusion)
         arguments = [*inputs, *update.tensors] if update else inputs
         key = (graph, objective, fusion)
         results = self._run(key, function, arguments, keep=graph.batch_inputs)
@@ -108,7 +108,7 @@ class Programs:
             update.commit()
         for slot, value, requires_grad in zip(recording.slots, results, graph.slot_requires_grad, strict=False):
             assert value is not None
-            self._runtime.fill(slot, value)
+            self._engine.fill(slot, value)
             if requires_grad:
                 _WithoutHistory.apply(slot, _ANCHOR)
         recording.is_filled = True
@@ -133,10 +133,10 @@ class Programs:
             pack = packs.get(index)
             # A gradient that someone has kept from an earlier step must keep its value.
             if pack and pack.is_reusable():
-                self._runtime.fill(pack.flat, grad)
+                self._engine.fill(pack.flat, grad)
             else:
                 shapes = [parameter.shape for parameter in update.parameters[len(grads) : len(grads) + part.size]]
-                pack = packs[index] = Pack(grad, shapes, self._runtime)
+                pack = packs[index] = Pack(grad, shapes, self._engine)
             grads += pack.views
         return grads
 
@@ -144,7 +144,7 @@ class Programs:
         """Give a recording's slots their values the ordinary way, with an autograd graph behind them."""
         if recording.graph is None:
             return
-        device = self._runtime.device
+        device = self._engine.device
         with self._forward_context():
             values = recording.graph.run([tensor.to(device) for tensor in recording.inputs])
         for slot, value in zip(recording.slots, values, strict=True):
@@ -191,9 +191,9 @@ class Programs:
         if program is None:
             if len(self._programs) >= MAX_PROGRAMS:
                 raise Unreplayable(f"needs more than {MAX_PROGRAMS} programs")
-            self._runtime.cut()
+            self._engine.flush()
             with self._watch.compiling(cause):
-                program = self._programs[key] = self._runtime.compile(function, inputs, keep)
+                program = self._programs[key] = self._engine.compile(function, inputs, keep)
         return program(inputs)
 
     def _run_or_trace(self, name: Hashable, function: TensorFunction, inputs: Sequence[Tensor], cause: str) -> None:
@@ -206,7 +206,7 @@ class Programs:
         key = (graph, objective and objective.slot)
         if key not in self._rehearsals:
             try:
-                self._runtime.cut()
+                self._engine.flush()
                 with self._watch.compiling("a rehearsal of the step"):
                     self._rehearsals[key] = self._rehearse_afresh(graph, inputs, objective)
             except Unreplayable as cause:
@@ -217,24 +217,20 @@ class Programs:
         return rehearsal
 
     def _rehearse_afresh(self, graph: StepGraph, inputs: Sequence[Tensor], objective: Objective | None) -> Rehearsal:
-        # Watching every node is slow, so it is done only to find the line behind a failure.
-        for around_node in (nullcontext, self._runtime.on_device_only):
-            try:
-                return self._runtime.rehearse(partial(self._step, graph, objective, None, around_node), inputs)
-            except Unreplayable:
-                raise
-            except HostRoundTrip as error:
-                cause = needs_host(error, None)
-            except Exception as error:  # Tracing the step for real shows whether this is the user's own error.
-                cause = Unreplayable(f"cannot be compiled ({str(error).partition(chr(10))[0][:200]})")
-        raise cause
+        try:
+            return self._engine.rehearse(partial(self._step, graph, objective, None), inputs)
+        except Unreplayable:
+            raise
+        except HostRoundTrip as error:
+            raise needs_host(error, None) from error
+        except Exception as error:  # Tracing the step for real shows whether this is the user's own error.
+            raise Unreplayable(f"cannot be compiled ({str(error).partition(chr(10))[0][:200]})") from error
 
     def _step(
         self,
         graph: StepGraph,
         objective: Objective | None,
         fusion: _Fusion | None,
-        around_node: Context,
         tensors: Sequence[Tensor],
     ) -> list[Tensor | None]:
         """The function behind a step's program.
@@ -248,15 +244,14 @@ class Programs:
             inputs[position].requires_grad_()
         # The graph may switch grad mode, and leaves it switched if it fails halfway.
         with torch.set_grad_enabled(torch.is_grad_enabled()), self._forward_context():
-            values = graph.run(inputs, around_node)
+            values = graph.run(inputs)
         if objective is None:
             return [*values]
         loss = values[objective.slot] / objective.divisor
         found = torch.autograd.grad(loss, [inputs[position] for position in trainable], allow_unused=True)
-        grads: dict[int, Any] = {
-            position: grad if grad is None else self._runtime.laid_out_like(grad, inputs[position])
-            for position, grad in zip(trainable, found, strict=True)
-        }
+        reached = {position: grad for position, grad in zip(trainable, found, strict=True) if grad is not None}
+        combined = self._engine.combined(list(reached.values()), [inputs[position] for position in reached])
+        grads = dict(zip(reached, combined, strict=True))
         part_grads: list[Tensor] = []
         if fusion:
             # Results are taken first, as the update would otherwise show through any that is a view of a weight.

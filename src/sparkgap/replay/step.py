@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from sparkgap.core import locations
@@ -45,13 +46,13 @@ class Step:
         context: Callable[[], AbstractContextManager[Any]] = nullcontext,
     ) -> None:
         self._session = session
-        self._runtime, self._watch, self._report = session.runtime, session.watch, session.watch.report
+        self._engine, self._watch, self._report = session.engine, session.watch, session.watch.report
         self._context = context
         self._function = getattr(owner, name)
         self._name = getattr(self._function, "__name__", name)
         self._parameters = list(inspect.signature(self._function).parameters)
-        self._recorder = Recorder(owner, name, self._parameters, policy, session.runtime, session.watch)
-        self._programs = Programs(session.runtime, context, session.watch)
+        self._recorder = Recorder(owner, name, self._parameters, policy, session.engine, session.watch)
+        self._programs = Programs(session.engine, context, session.watch)
         self._shapes = shapes.Shapes()
         self._has_named_shape = False
         self._expected_compiles = 0
@@ -120,12 +121,12 @@ class Step:
     def _make(self, call: Call, on_host: bool) -> Any:
         return self._session.metrics.make(call) if on_host else call.make()
 
-    def _perform(self, recording: Recording) -> Any:
-        """Make the calls that the step put off, and return its result."""
+    def _perform(self, recording: Recording, copies: dict[int, Tensor] | None = None) -> Any:
+        """Make the calls that the step put off, and return its result. `copies` are on the host already, by `id`."""
         calls, recording.calls = recording.calls, []
-        effects.perform(calls, self._runtime, self._runs_on_host, self._make)
+        effects.perform(calls, self._engine, self._runs_on_host, self._make, copies or {})
         if any(call.result is not None for call in calls):
-            recording.result = effects.resolve(recording.result, self._runtime)
+            recording.result = effects.resolve(recording.result, self._engine)
         return recording.result
 
     def _trace_recording(self, recording: Recording) -> Any:
@@ -154,7 +155,7 @@ class Step:
         return output
 
     def _traced(self, step: Callable[[], Any]) -> Any:
-        self._runtime.cut()
+        self._engine.flush()
         self._watch.settle_between_steps()
         return self._trace(step)
 
@@ -162,7 +163,7 @@ class Step:
         """End a traced graph. There is no telling whether it will compile, but the first ones of a shape do."""
         expects_compile, self._expected_compiles = self._expected_compiles > 0, max(0, self._expected_compiles - 1)
         with self._watch.show_compiling() if expects_compile else nullcontext():
-            self._runtime.cut()
+            self._engine.flush()
         self._watch.settle(self._watch.cause if expects_compile else f"{self._name} traced a graph that is new")
 
     def _notice_shapes(self, key: shapes.Signature, args: Sequence[Any], kwargs: dict[str, Any]) -> None:

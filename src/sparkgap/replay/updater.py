@@ -6,7 +6,7 @@ from contextlib import contextmanager, nullcontext
 from torch import Tensor
 from torch.optim import Optimizer
 
-from sparkgap.engines.base import Runtime
+from sparkgap.engines.base import ReplayEngine
 from sparkgap.replay.programs import Programs
 from sparkgap.replay.update.optimizers import Planner, Update, check_known
 from sparkgap.report.record import Unreplayable
@@ -14,9 +14,9 @@ from sparkgap.report.watch import Watch
 
 
 class Updater:
-    def __init__(self, runtime: Runtime, watch: Watch) -> None:
-        self.planner = Planner(runtime)
-        self._programs = Programs(runtime, nullcontext, watch)
+    def __init__(self, engine: ReplayEngine, watch: Watch) -> None:
+        self.planner = Planner(engine)
+        self._programs = Programs(engine, nullcontext, watch)
 
     def to_fuse(self, optimizer: Optimizer, learners: Sequence[Tensor]) -> Update | None:
         """Plan an update from gradients that `learners` are about to get. The present ones are dropped for it."""

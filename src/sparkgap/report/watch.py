@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from sparkgap.core import locations
-from sparkgap.engines.base import Runtime
+from sparkgap.engines.base import ReplayEngine
 from sparkgap.report.record import Compile, Report
 
 _MAX_EVENTS = 1000
@@ -17,7 +17,7 @@ _EXPECTED_COMPILES = 12
 
 class Watch:
     def __init__(
-        self, report: Report, runtime: Runtime, framework: tuple[str, ...], say: Callable[[str], None]
+        self, report: Report, engine: ReplayEngine, framework: tuple[str, ...], say: Callable[[str], None]
     ) -> None:
         """`framework` holds the folders of the library that runs the loop, whose own host reads are not the user's."""
         self.report = report
@@ -27,7 +27,7 @@ class Watch:
         """Why the step that is running would compile."""
         self.slow_seconds = 0.0
         """Time in steps that fell back to tracing, less compiling."""
-        self._runtime = runtime
+        self._engine = engine
         self._framework = framework
         self._started = self._counted_until = time.perf_counter()
         self._accounted = 0.0
@@ -45,12 +45,12 @@ class Watch:
                 yield
         finally:
             elapsed = time.perf_counter() - started
-            self._add_events(self._runtime.new_compiles(), cause or self.cause)
+            self._add_events(self._engine.new_compiles(), cause or self.cause)
             self._add_compile_time(elapsed)
 
     def settle(self, cause: str) -> None:
         """Blame `cause` for what traced work has compiled since the last call."""
-        if times := self._runtime.new_compiles():
+        if times := self._engine.new_compiles():
             self._add_events(times, cause)
             self._add_compile_time(sum(times))
 
@@ -79,7 +79,7 @@ class Watch:
         now = time.perf_counter()
         self.report.step_seconds += max(0.0, now - self._counted_until - self._accounted)
         self._counted_until, self._accounted = now, 0.0
-        for name, count in self._runtime.new_cpu_operators().items():
+        for name, count in self._engine.new_cpu_operators().items():
             for counts in (self.report.cpu_operators, self._operators):
                 counts[name] = counts.get(name, 0) + count
 

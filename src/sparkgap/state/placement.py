@@ -8,38 +8,34 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-from lightning_utilities import apply_to_collection
 from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from sparkgap.core import torch_private
-from sparkgap.engines import living
-from sparkgap.engines.base import Device, DeviceLost
+from sparkgap.core import torch_private, trees
+from sparkgap.engines.base import DeviceLost, Engine
 
 _Transfer = Callable[[Sequence[Tensor]], list[Tensor]]
 _CHUNK_BYTES = 2**25
 
 
 def to_device(
-    module: Module, target: Device, upload: _Transfer | None = None, sources: Container[str] = ("cpu",)
+    module: Module, target: Engine, upload: _Transfer | None = None, sources: Container[str] = ("cpu",)
 ) -> None:
     _warn_of_overlaps(module)
     _move(module, sources, partial(_upload_once, upload=upload or target.upload))
     module.to(target.device)
-    living.note(module.parameters())
 
 
-def state_to_device(state: dict[Any, Any], parameter: Tensor, target: Device) -> None:
+def state_to_device(state: dict[Any, Any], parameter: Tensor, target: Engine) -> None:
     """Move an optimizer's state for one parameter, but for the step count, which optimizers keep on the host."""
     for name, value in state.items() if parameter.device == target.device else ():
         if isinstance(value, Tensor) and value.is_cpu and name != "step":
-            is_alike = value.shape == parameter.shape
-            (state[name],) = target.upload_like([value], parameter) if is_alike else target.upload([value])
+            (state[name],) = target.upload([value], [parameter] if value.shape == parameter.shape else [])
 
 
-def saved_state_to_device(saved: dict[str, Any], optimizer: Optimizer, target: Device) -> dict[str, Any]:
+def saved_state_to_device(saved: dict[str, Any], optimizer: Optimizer, target: Engine) -> dict[str, Any]:
     """Prepare a state dict for loading, which would otherwise put the whole of it on every device."""
     numbers = [number for group in saved.get("param_groups", ()) for number in group["params"]]
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
@@ -53,7 +49,7 @@ def saved_state_to_device(saved: dict[str, Any], optimizer: Optimizer, target: D
     return {**saved, "state": states}
 
 
-def to_host(module: Module, optimizers: Iterable[Optimizer], target: Device) -> None:
+def to_host(module: Module, optimizers: Iterable[Optimizer], target: Engine) -> None:
     optimizers = list(optimizers)
     try:
         _to_host(module, optimizers, target)
@@ -64,8 +60,8 @@ def to_host(module: Module, optimizers: Iterable[Optimizer], target: Device) -> 
         raise
 
 
-def _to_host(module: Module, optimizers: Iterable[Optimizer], target: Device) -> None:
-    target.cut()
+def _to_host(module: Module, optimizers: Iterable[Optimizer], target: Engine) -> None:
+    target.flush()
     _move(module, [target.device.type], partial(_download_once, download=target.download))
     module.cpu()
     for optimizer in optimizers:
@@ -82,22 +78,20 @@ def host_copy(data: Any, download: _Transfer, only: Callable[[Tensor], bool] = l
 
 
 def map_tensors(data: Any, function: Callable[[Tensor], Tensor]) -> Any:
-    """Rebuild nested collections around other tensors."""
-    if isinstance(data, dict):
-        result = copy.copy(data)  # This keeps the type, and attributes such as a state dict's `_metadata`.
-        result.update({key: map_tensors(value, function) for key, value in data.items()})
-        return result
-    if isinstance(data, Tensor):
-        return function(data)
-    if isinstance(data, Module):  # `save_hyperparameters` stores a module that was an argument.
-        pairs = [(tensor, function(tensor)) for tensor in (*data.parameters(), *data.buffers())]
+    """Rebuild a checkpoint around other tensors. `save_hyperparameters` stores a module that was an argument."""
+
+    def replace(leaf: Any) -> Any:
+        if not isinstance(leaf, Module):
+            return function(leaf) if isinstance(leaf, Tensor) else leaf
+        pairs = [(tensor, function(tensor)) for tensor in (*leaf.parameters(), *leaf.buffers())]
         memo = {
             id(old): Parameter(new, old.requires_grad) if isinstance(old, Parameter) else new
             for old, new in pairs
             if new is not old
         }
-        return copy.deepcopy(data, memo) if memo else data
-    return apply_to_collection(data, (Tensor, dict, Module), map_tensors, function, allow_frozen=True)
+        return copy.deepcopy(leaf, memo) if memo else leaf
+
+    return trees.walk(data, replace, is_leaf=lambda value: isinstance(value, Module))
 
 
 @torch.no_grad()

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from sparkgap.core import trees
-from sparkgap.engines.base import Device
+from sparkgap.engines.base import Engine
 
 KEY = "sparkgap"
 VERSION = 1
 
 
-def capture(device: Device | None, generators: Sequence[torch.Generator] = ()) -> dict[str, Any]:
+def capture(device: Engine | None, generators: Sequence[torch.Generator] = ()) -> dict[str, Any]:
     """`generators` are those that data loaders hold."""
     python_version, python_words, python_gauss = random.getstate()
     numpy: Any = np.random.get_state(legacy=False)
@@ -65,9 +65,9 @@ def read(
     return own
 
 
-def restore(entry: Mapping[str, Any], device: Device | None, generators: Sequence[torch.Generator] = ()) -> None:
+def restore(entry: Mapping[str, Any], device: Engine | None, generators: Sequence[torch.Generator] = ()) -> None:
     if device is not None:
-        device.cut()  # Work that is waiting draws from the old state.
+        device.flush()  # Work that is waiting draws from the old state.
     random.setstate(_python_state(entry["python"]))
     np.random.set_state(entry["numpy"])
     torch.set_rng_state(entry["torch"])
@@ -77,7 +77,7 @@ def restore(entry: Mapping[str, Any], device: Device | None, generators: Sequenc
     if device is not None:
         if (state := entry.get("devices", {}).get(device.device.type)) is not None:
             device.set_random_state(state)
-        device.cut()  # Where seeds derive from the host's, this takes the new one.
+        device.flush()  # Where seeds derive from the host's, this takes the new one.
 
 
 def _flaw(entry: Any, needs_position: bool) -> str | None:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from sparkgap.cluster.hosts import Hosts
 from sparkgap.core import trees
-from sparkgap.engines.base import MeshRuntime
+from sparkgap.engines.base import MeshEngine
 from sparkgap.state import contents, placement, storage
 
 VERSION = 1
@@ -36,24 +36,24 @@ To make one ordinary file of it, which loads without sparkgap:
 """For whoever meets Lightning's IsADirectoryError in a process without sparkgap, and looks inside."""
 
 
-def save(checkpoint: dict[str, Any], url: str, runtime: MeshRuntime | None, hosts: Hosts) -> None:
+def save(checkpoint: dict[str, Any], url: str, engine: MeshEngine | None, hosts: Hosts) -> None:
     """The outline is the checkpoint with a meta tensor for each one that is stored in shards."""
     tensors: dict[str, Tensor] = {}
-    if runtime:
-        runtime.cut()
-        checkpoint = placement.host_copy(checkpoint, runtime.download, only=runtime.is_whole)
+    if engine:
+        engine.flush()
+        checkpoint = placement.host_copy(checkpoint, engine.download, only=engine.is_whole)
 
     def set_aside(name: str, tensor: Tensor) -> Tensor:
         tensors[name] = tensor
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
     outline = _replace(checkpoint, set_aside)
-    if runtime:
-        outline = placement.host_copy(outline, runtime.download)
+    if engine:
+        outline = placement.host_copy(outline, engine.download)
 
     def fill(folder: str) -> None:
         with hosts.as_default_group(), _quietly():
-            _write_shards(tensors, folder, runtime.save_planner() if runtime else None)
+            _write_shards(tensors, folder, engine.save_planner() if engine else None)
         if hosts.index == 0:
             fs, path = url_to_fs(folder)
             fs.pipe_file(posixpath.join(path, contents.NOTE), _NOTE.encode())

@@ -3,7 +3,7 @@
 import functools
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -11,11 +11,11 @@ import torch
 
 from sparkgap.cluster import libtpu
 from sparkgap.cluster.hosts import Hosts
-from sparkgap.cluster.spec import Spec
-from sparkgap.engines.base import Held, Memory, MeshRuntime, Runtime
+from sparkgap.engines.base import Memory, MeshEngine, ReplayEngine
+from sparkgap.engines.held import Held
 from sparkgap.engines.torch_xla import loader
 
-_R = TypeVar("_R", bound=Runtime)
+_R = TypeVar("_R", bound=ReplayEngine)
 _HALVES_FLOATS = (
     "makes torch_xla store float32 tensors in 16 bits without showing it. "
     "Unset it, and pass Trainer(precision='bf16-true') or 'bf16-mixed'."
@@ -128,10 +128,10 @@ def compiles() -> int:
     return private.graphs.compile_count()
 
 
-def start(index: int) -> Runtime:
-    from sparkgap.engines.torch_xla.engine import XLARuntime
+def start(index: int) -> ReplayEngine:
+    from sparkgap.engines.torch_xla.engine import XLAEngine
 
-    return _with_exact_scatter(XLARuntime(index))
+    return _with_exact_scatter(XLAEngine(index))
 
 
 def join_hosts() -> tuple[Hosts, int]:
@@ -148,30 +148,30 @@ def join_hosts() -> tuple[Hosts, int]:
     return _hosts(), int(private.runtime.global_runtime_device_count())
 
 
-def start_mesh(mesh: Mapping[str, int], batch_spec: Callable[[Sequence[int]], Spec]) -> MeshRuntime:
+def start_mesh(mesh: Mapping[str, int]) -> MeshEngine:
     from sparkgap.engines.torch_xla import private
-    from sparkgap.engines.torch_xla.mesh import XLAMeshRuntime
+    from sparkgap.engines.torch_xla.mesh import XLAMeshEngine
 
     # Devices are numbered across the slice, and only its own host knows where each one is.
-    return _with_exact_scatter(XLAMeshRuntime(mesh, batch_spec, _hosts().gather(private.chips.own_ordinals())))
+    return _with_exact_scatter(XLAMeshEngine(mesh, _hosts().gather(private.chips.own_ordinals())))
 
 
-def _with_exact_scatter(runtime: _R) -> _R:
+def _with_exact_scatter(engine: _R) -> _R:
     from sparkgap.engines.torch_xla import private
 
-    if kind() == "TPU" and not private.chips.keep_scatter_sparse(runtime.device):
+    if kind() == "TPU" and not private.chips.keep_scatter_sparse(engine.device):
         raise RuntimeError(
             "This process has run a scatter on the TPU before sparkgap started it, so torch_xla keeps to its dense "
             "form, which adds up values at repeated indices and gets scatter_reduce wrong. "
             "Set XLA_DENSE_SCATTER_FACTOR=0 before Python starts (in a notebook, restart the kernel)."
         )
-    return runtime
+    return engine
 
 
-def start_dry(mesh: Mapping[str, int], held: Callable[[], list[Held]], with_values: bool) -> Runtime:
-    from sparkgap.engines.torch_xla.dry import DryRuntime
+def start_dry(mesh: Mapping[str, int], held: Callable[[], list[Held]], with_values: bool) -> ReplayEngine:
+    from sparkgap.engines.torch_xla.dry import DryEngine
 
-    return DryRuntime(mesh, held, with_values)
+    return DryEngine(mesh, held, with_values)
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""A runtime that notes the programs of a step as StableHLO. Unless it is given values, it holds and runs nothing."""
+"""An engine that notes the programs of a step as StableHLO. Unless it is given values, it holds and runs nothing."""
 
 import json
 import math
@@ -13,13 +13,14 @@ from torch_xla.experimental.stablehlo_custom_call import stablehlo_custom_call
 
 from sparkgap.cluster.spec import Spec
 from sparkgap.core.torch_private import storage_id
-from sparkgap.engines.base import Held, TensorFunction, bytes_per_chip
+from sparkgap.engines.base import Layout, TensorFunction
 from sparkgap.engines.exported import PIN, Program
+from sparkgap.engines.held import Held, bytes_per_chip
 from sparkgap.engines.torch_xla import bounds, private, program, reads
-from sparkgap.engines.torch_xla.engine import XLARuntime
+from sparkgap.engines.torch_xla.engine import XLAEngine
 
 
-class DryRuntime(XLARuntime):
+class DryEngine(XLAEngine):
     """It traces for one device, since a placeholder cannot be sharded. Each program carries its arguments' specs."""
 
     def __init__(self, mesh: Mapping[str, int], held: Callable[[], list[Held]], with_values: bool) -> None:
@@ -42,9 +43,9 @@ class DryRuntime(XLARuntime):
         with mock.patch.object(reads, "substitute", None if self.with_values else _zeros_like):
             yield
 
-    def upload(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+    def _send(self, tensors: Sequence[Tensor], layouts: Sequence[Layout] = ()) -> list[Tensor]:
         if self.with_values:
-            return super().upload(tensors)
+            return super()._send(tensors)
         return [self.placeholder(tensor.shape, tensor.dtype) for tensor in tensors]
 
     def download(self, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -60,7 +61,10 @@ class DryRuntime(XLARuntime):
         by_storage = {storage_id(each.tensor): each.spec for each in self._held() if any(each.spec)}
         return [by_storage.get(storage or 0, ()) for storage in storages]
 
-    def laid_out_like(self, tensor: Tensor, model: Tensor) -> Tensor:
+    def combined(self, grads: Sequence[Tensor], parameters: Sequence[Tensor]) -> Sequence[Tensor]:
+        return list(map(self._pinned, grads, parameters))
+
+    def _pinned(self, tensor: Tensor, model: Tensor) -> Tensor:
         if id(model) not in self.traced_specs or self.with_values or not self._is_mesh:
             return tensor
         spec = json.dumps(self.traced_specs[id(model)])
@@ -69,7 +73,7 @@ class DryRuntime(XLARuntime):
     def compile(self, function: TensorFunction, inputs: Sequence[Tensor], keep: Collection[int] = ()) -> TensorFunction:
         return _DryProgram(self, function, inputs, keep)
 
-    def cut(self) -> None:
+    def flush(self) -> None:
         whole = {storage_id(t): t.detach() for t, _, _ in self._held() if t.nbytes == t.untyped_storage().nbytes()}
         waits = private.graphs.refresh_views(list(whole.values()))
         if changed := [storage for storage, is_waiting in zip(whole, waits, strict=True) if is_waiting]:
@@ -82,7 +86,7 @@ class DryRuntime(XLARuntime):
         if not self.with_values:
             private.graphs.discard_pending(self.device)
             self._clean_at = private.graphs.tensors_made()
-        super().cut()
+        super().flush()
         self.mark()
 
     def mark(self) -> None:
@@ -101,23 +105,23 @@ class DryRuntime(XLARuntime):
 
 
 class _DryProgram(program.XLAProgram):
-    _runtime: DryRuntime
+    _engine: DryEngine
 
     def _stand_ins(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[int]]:
         stand_ins, identifiers = super()._stand_ins(inputs)
-        self._runtime.traced_specs = dict(zip(map(id, stand_ins), self._runtime.spec_of(inputs), strict=True))
+        self._engine.traced_specs = dict(zip(map(id, stand_ins), self._engine.spec_of(inputs), strict=True))
         return stand_ins, identifiers
 
     def _build(self, results: Sequence[Tensor], donors: Sequence[Tensor]) -> bytes:
-        self._runtime.traced_specs = {}
+        self._engine.traced_specs = {}
         self._text = xm.get_stablehlo(list(results))
         self._kinds = [(results[index].shape, results[index].dtype) for index in self._unshuffle]
-        return super()._build(results, donors) if self._runtime.with_values else b""
+        return super()._build(results, donors) if self._engine.with_values else b""
 
     def _run(self, inputs: Sequence[Tensor]) -> list[Tensor | None]:
         if self._key is None:
             return super()._run(inputs)
-        runtime, ready = self._runtime, self._ready(inputs)
+        engine, ready = self._engine, self._ready(inputs)
         values = [*ready, *self._constants, *[torch.empty((), dtype=torch.int64, device="cpu")] * len(self.draws)]
         arguments = [(storage_id(values[position]), values[position]) for position in self._arguments]
         aliases = {
@@ -125,13 +129,13 @@ class _DryProgram(program.XLAProgram):
             for index, position in enumerate(self._mutated)
             if position in self._donated and position in self._arguments
         }
-        runtime.note(self._text, arguments, aliases)
-        if runtime.with_values:
+        engine.note(self._text, arguments, aliases)
+        if engine.with_values:
             outputs = super()._run(inputs)
         else:
-            results = iter([runtime.placeholder(*kind) for kind in self._kinds[len(self._mutated) :]])
+            results = iter([engine.placeholder(*kind) for kind in self._kinds[len(self._mutated) :]])
             outputs = [next(results) if returned else None for returned in self._returned]
-        runtime.mark()
+        engine.mark()
         return outputs
 
 

@@ -5,9 +5,8 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from torch import Tensor
 
-from sparkgap.engines import living
 from sparkgap.engines.base import DeviceLost
-from sparkgap.engines.torch_xla import private
+from sparkgap.engines.torch_xla import living, private
 
 _cause: str | None = None
 """The message of the last failure, for as long as tensors may be without buffers."""

@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 
 from sparkgap.core import torch_private
-from sparkgap.engines import living
-from sparkgap.engines.torch_xla import private
+from sparkgap.engines.torch_xla import living, private
 
 # By default a TPU multiplies float32 matrices in bfloat16. torch's own setting decides instead.
 _MATMUL_PRECISION = {"highest": "highest", "high": "high", "medium": "default"}

@@ -1,6 +1,7 @@
 """All of a run's XLA devices as one, through torch_xla's SPMD mode."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -9,51 +10,51 @@ from torch import Tensor
 from torch_xla.distributed import spmd
 
 from sparkgap.cluster.spec import Spec
-from sparkgap.core import trees
-from sparkgap.engines.base import TensorFunction
+from sparkgap.engines.base import Layout, MeshEngine, TensorFunction
 from sparkgap.engines.torch_xla import private, program
-from sparkgap.engines.torch_xla.engine import XLARuntime
+from sparkgap.engines.torch_xla.engine import XLAEngine
 
 _READABLE_BYTES = 2**22
 
 
-class XLAMeshRuntime(XLARuntime):
-    """Implements `MeshRuntime`. XLA partitions each program, and adds the collectives."""
+class XLAMeshEngine(XLAEngine, MeshEngine):
+    """XLA partitions each program, and adds the collectives."""
 
     def __init__(
         self,
         mesh: Mapping[str, int],
-        batch_spec: Callable[[Sequence[int]], Spec],
         ordinals: Sequence[Sequence[int]],
     ) -> None:
         """`ordinals` lists the devices of each host, in the order of the hosts."""
         super().__init__(0)
-        self._batch_spec = batch_spec
         # With each host's devices side by side, a host's rows of a batch are consecutive.
         self._mesh = spmd.Mesh(np.concatenate(ordinals), tuple(mesh.values()), tuple(mesh))
         self._first_axis = next(iter(mesh))
         self._local_count = len(ordinals[0])
         self._upload_specs: dict[tuple[Any, ...], Any] = {}
 
-    def upload_as(self, tensors: Sequence[Tensor], specs: Sequence[Spec]) -> list[Tensor]:
-        tensors = [tensor.detach() for tensor in tensors]
-        shardings = [self._upload_spec(*pair) for pair in zip(tensors, specs, strict=True)]
-        return self.without_recording(private.graphs.upload, tensors, self.device, shardings)
+    def _send(self, tensors: Sequence[Tensor], layouts: Sequence[Layout] = ()) -> list[Tensor]:
+        pairs = list(zip_longest(tensors, layouts, fillvalue=()))
+        models = {
+            i: model for i, (_, model) in enumerate(pairs) if isinstance(model, Tensor) and not self.is_whole(model)
+        }
+        others = [pair for i, pair in enumerate(pairs) if i not in models]
+        arguments = [tensor for tensor, _ in others], self.device, [self._upload_spec(*pair) for pair in others]
+        uploaded = iter(self.without_recording(private.graphs.upload, *arguments) if others else ())
+        return [self._like(tensor, models[i]) if i in models else next(uploaded) for i, tensor in enumerate(tensors)]
 
-    def _upload_batch(self, tensors: Sequence[Tensor], others: Sequence[Tensor]) -> list[Tensor]:
-        return self.upload_as([*tensors, *others], [self._batch_spec(t.shape) for t in tensors] + [()] * len(others))
+    def _like(self, tensor: Tensor, model: Tensor) -> Tensor:
+        uploaded = tensor.to(self.device)  # The data waits on the host until it is marked.
+        private.spmd.place(uploaded, private.spmd.sharding_of(model))
+        return uploaded
 
-    def spread(self, batch: Any) -> Any:
-        def split(tensor: Tensor) -> Tensor:
-            spec = self._batch_spec(tensor.shape)
-            if not any(spec) or tensor.requires_grad or tensor.layout != torch.strided:
-                return tensor
-            tensor = tensor.to(self.device)
-            if self.is_whole(tensor):
-                private.spmd.place(tensor, self._mesh.get_op_sharding(_partition(spec)))
+    def spread(self, tensor: Tensor, spec: Spec) -> Tensor:
+        if not any(spec) or tensor.requires_grad or tensor.layout != torch.strided:
             return tensor
-
-        return trees.map_tensors(batch, split)
+        tensor = tensor.to(self.device)
+        if self.is_whole(tensor):
+            private.spmd.place(tensor, self._mesh.get_op_sharding(_partition(spec)))
+        return tensor
 
     def upload_parts(self, tensors: Sequence[Tensor], axis: str) -> list[Tensor] | None:
         hosts, ways = self._mesh.size() // self._local_count, self._mesh.mesh_shape[0]
@@ -68,19 +69,11 @@ class XLAMeshRuntime(XLARuntime):
             uploaded.append(private.spmd.from_shards(shards, sharding, [len(tensor) * hosts, *tensor.shape[1:]]))
         return uploaded
 
-    def upload_like(self, tensors: Sequence[Tensor], model: Tensor) -> list[Tensor]:
-        if self.is_whole(model):
-            return self.upload(tensors)
-        uploaded = [tensor.detach().to(self.device) for tensor in tensors]  # The data waits on the host until marked.
-        for tensor in uploaded:
-            private.spmd.place(tensor, private.spmd.sharding_of(model))
-        return uploaded
-
     def is_whole(self, tensor: Tensor) -> bool:
         return not private.spmd.is_split(tensor)
 
-    def laid_out_like(self, tensor: Tensor, model: Tensor) -> Tensor:
-        return self.constrained(tensor, self.sharding_of(model))
+    def combined(self, grads: Sequence[Tensor], parameters: Sequence[Tensor]) -> Sequence[Tensor]:
+        return [self.constrained(grad, self.sharding_of(model)) for grad, model in zip(grads, parameters, strict=True)]
 
     def sharding_of(self, tensor: Tensor) -> Any:
         return self._mesh.get_op_sharding(()) if self.is_whole(tensor) else private.spmd.sharding_of(tensor)
@@ -109,8 +102,8 @@ class XLAMeshRuntime(XLARuntime):
 
         return SPMDSavePlanner()
 
-    def _upload_spec(self, tensor: Tensor, spec: Spec) -> Any:
-        if not any(spec):
+    def _upload_spec(self, tensor: Any, spec: Any) -> Any:
+        if isinstance(spec, Tensor) or not any(spec):
             return None
         key = (tensor.shape, tensor.dtype, spec)
         if key not in self._upload_specs:
@@ -121,11 +114,11 @@ class XLAMeshRuntime(XLARuntime):
 class MeshProgram(program.XLAProgram):
     """A program whose inputs lie on the mesh as they did when it was compiled, and whose results keep them so."""
 
-    _runtime: XLAMeshRuntime
+    _engine: XLAMeshEngine
 
     def _stand_ins(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[int]]:
         """A placeholder cannot be sharded, so these share the inputs' buffers, which tracing does not touch."""
-        runtime = self._runtime
+        engine = self._engine
         private.graphs.wait_for_launches([tensor for tensor in inputs if not tensor.is_cpu])
         stand_ins: dict[int, Tensor] = {}
         for tensor in inputs:
@@ -134,11 +127,11 @@ class MeshProgram(program.XLAProgram):
             is_apart = not tensor.is_cpu and tensor.dim() > 0 and private.graphs.is_buffer(stand_in)
             if not is_apart or private.graphs.buffer_id(stand_in) in stand_ins:
                 zeros = torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
-                (stand_in,) = runtime.upload_like([zeros], tensor)
+                (stand_in,) = engine.upload([zeros], [tensor])
             stand_ins[private.graphs.buffer_id(stand_in)] = stand_in
         self._seeds: set[int] = set()
         traced = list(stand_ins.values())
-        self._shardings = list(map(runtime.sharding_of, traced))
+        self._shardings = list(map(engine.sharding_of, traced))
         self._on_device = [position for position, tensor in enumerate(inputs) if not tensor.is_cpu]
         self._names = _names([traced[position] for position in self._on_device])
         return traced, list(stand_ins)
@@ -157,7 +150,7 @@ class MeshProgram(program.XLAProgram):
         super()._compile(inputs)
 
     def _new_value(self, tensor: Tensor, position: int) -> Tensor:
-        return self._runtime.constrained(tensor, self._shardings[position])
+        return self._engine.constrained(tensor, self._shardings[position])
 
     def _ready(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         """A hook or an earlier program may have left an input in another layout, which XLA would misread."""
@@ -168,8 +161,8 @@ class MeshProgram(program.XLAProgram):
                 if name != expected:
                     # A reshape, since a clone of a buffer would keep its layout.
                     moved = torch.view_copy(inputs[position].detach(), inputs[position].shape)
-                    self._runtime.fill(inputs[position], self._runtime.constrained(moved, self._shardings[position]))
-            self._runtime.cut()
+                    self._engine.fill(inputs[position], self._engine.constrained(moved, self._shardings[position]))
+            self._engine.flush()
         return inputs
 
 

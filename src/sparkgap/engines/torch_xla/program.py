@@ -2,25 +2,22 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from sparkgap.core.torch_private import storage_id
 from sparkgap.engines.base import Rehearsal, TensorFunction
-from sparkgap.engines.torch_xla import bounds, keys, private
-
-if TYPE_CHECKING:
-    from sparkgap.engines.torch_xla.engine import XLARuntime
+from sparkgap.engines.torch_xla import bounds, keys, private, reads
+from sparkgap.engines.torch_xla.lazy import LazyDevice
 
 _Lister = Callable[[Sequence[Tensor]], list[tuple[int, Tensor]]]
 
 
-def rehearse(runtime: "XLARuntime", function: TensorFunction, inputs: Sequence[Tensor]) -> Rehearsal:
+def rehearse(engine: LazyDevice, function: TensorFunction, inputs: Sequence[Tensor]) -> Rehearsal:
     # Lazy zeros take no memory. Placeholders would not do here: reading one aborts the process.
-    with runtime.scratch_graph(), runtime.on_device_only():
-        zeros = [torch.zeros(tensor.shape, dtype=tensor.dtype, device=runtime.device) for tensor in inputs]
+    with engine.scratch_graph(), reads.forbidden():
+        zeros = [torch.zeros(tensor.shape, dtype=tensor.dtype, device=engine.device) for tensor in inputs]
         outputs, mutated, _ = _trace(function, zeros)
         return Rehearsal([output is not None for output in outputs], mutated)
 
@@ -65,15 +62,15 @@ class XLAProgram:
     """A compiled function. It is traced on placeholders, so no value of an input can become a constant."""
 
     def __init__(
-        self, runtime: "XLARuntime", function: TensorFunction, inputs: Sequence[Tensor], keep: Collection[int]
+        self, engine: LazyDevice, function: TensorFunction, inputs: Sequence[Tensor], keep: Collection[int]
     ) -> None:
-        self._runtime = runtime
+        self._engine = engine
         self._function = function
         self._keep = keep
         self._compile(inputs)
 
     def _compile(self, inputs: Sequence[Tensor]) -> None:
-        with self._runtime.scratch_graph():
+        with self._engine.scratch_graph():
             placeholders, identifiers = self._stand_ins(inputs)
             positions = {identifier: position for position, identifier in enumerate(identifiers)}
             with bounds.collecting() as checks:
@@ -101,7 +98,7 @@ class XLAProgram:
                     self._arguments.append(positions[identifier])
                 elif identifier == private.graphs.SEED_ID:
                     # There is more than one where the step goes back in the random stream, to recompute a region.
-                    self.draws.insert(0, self._runtime.seeds.distance(private.spmd.download([value])[0]))
+                    self.draws.insert(0, self._engine.seeds.distance(private.spmd.download([value])[0]))
                     self._arguments.append(-len(self.draws))
                 else:
                     self._arguments.append(len(inputs) + len(self._constants))
@@ -117,7 +114,7 @@ class XLAProgram:
 
     def _stand_ins(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[int]]:
         """Return the tensors to trace on, and the id under which each will be a parameter of the graph."""
-        placeholders = [self._runtime.placeholder(tensor.shape, tensor.dtype) for tensor in inputs]
+        placeholders = [self._engine.placeholder(tensor.shape, tensor.dtype) for tensor in inputs]
         return placeholders, list(map(private.graphs.tensor_id, placeholders))
 
     def _parameters_of(self, results: Sequence[Tensor]) -> list[tuple[int, Tensor]]:
@@ -139,21 +136,21 @@ class XLAProgram:
             return [None] * len(self._returned)
         values = [*self._ready(inputs), *self._constants]
         if self.draws:
-            values += self._runtime.seeds.draw(self.draws)
-            self._runtime.last_program = self
-        uploads = self._runtime.on_device([values[position] for position in self._from_host])
+            values += self._engine.seeds.draw(self.draws)
+            self._engine.last_draws = self.draws
+        uploads = self._engine.on_device([values[position] for position in self._from_host])
         for position, upload in zip(self._from_host, uploads, strict=True):
             values[position] = upload
         arguments = [values[position] for position in self._arguments]
         try:
-            results = self._runtime.launch(self._key, arguments)
+            results = self._engine.launch(self._key, arguments)
         except RuntimeError as error:
             if not private.graphs.is_eviction(error):
                 raise
             self._compile(inputs)
-            results = self._runtime.launch(self._key, arguments)
+            results = self._engine.launch(self._key, arguments)
         results = [results[index] for index in self._unshuffle]
-        fill = self._runtime.fill
+        fill = self._engine.fill
         for position, result in zip(self._mutated, results, strict=False):
             fill(inputs[position], result)
         outputs = iter(results[len(self._mutated) :])
@@ -162,8 +159,8 @@ class XLAProgram:
     def _ready(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         """Return the inputs, computed, and such that nothing else depends on a buffer that is about to be donated."""
         private.graphs.refresh_views(inputs)
-        if not self._runtime.is_clean():
-            self._runtime.cut()
+        if not self._engine.is_clean():
+            self._engine.flush()
         storages = list(map(storage_id, inputs)) if self._donated else []
         if len(set(storages)) == len(storages):
             return inputs
@@ -172,5 +169,5 @@ class XLAProgram:
         for position in self._donated:
             if uses[storages[position]] > 1:
                 separate[position] = inputs[position].detach().clone()
-        self._runtime.cut()
+        self._engine.flush()
         return separate

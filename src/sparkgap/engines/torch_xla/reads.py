@@ -1,13 +1,14 @@
 """Reads of device values on the host: who makes them, and fetching a step's values together."""
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from sparkgap.engines import host
+from sparkgap.engines.base import HostRoundTrip
 from sparkgap.engines.torch_xla import bounds, failures, keys, private
 
 listeners: list[Callable[[], None]] = []
@@ -17,6 +18,8 @@ substitute: Callable[[Tensor], Tensor] | None = None
 
 _expected: dict[int, Tensor] = {}
 _fetched: dict[int, Tensor] = {}
+_forbidding: list[dict[str, int]] = []
+"""Within `forbidden`, the counts of operators on the host at its start."""
 _due: list[bounds.Check] = []
 """The checks that are as old as the expected tensors. A later one would make their fetch wait for a later step."""
 
@@ -46,11 +49,30 @@ def download(tensors: Sequence[Tensor]) -> list[Tensor]:
     return _fetch(tensors, bounds.pending)
 
 
+@contextmanager
+def forbidden() -> Iterator[None]:
+    """Raise HostRoundTrip at the block's first transfer to the host, or after it if it computed there."""
+    _forbidding.append(private.graphs.cpu_operators())
+    try:
+        yield
+        _refuse_host_work(None)
+    finally:
+        _forbidding.pop()
+
+
+def _refuse_host_work(otherwise: str | None) -> None:
+    used = [name for name, count in private.graphs.cpu_operators().items() if count != _forbidding[-1].get(name, 0)]
+    if cause := next(iter(used), otherwise):
+        raise HostRoundTrip(cause)
+
+
 def _fetch(tensors: Sequence[Tensor], checks: Sequence[bounds.Check]) -> list[Tensor]:
     """One transfer, which carries those of `checks` that need no program of their own."""
     if any(wide := [tensor.dtype == torch.complex128 for tensor in tensors]):  # A transfer drops their imaginary parts.
         parts = _fetch([torch.view_as_real_copy(t) if w else t for t, w in zip(tensors, wide, strict=True)], checks)
         return [torch.view_as_complex(part) if w else part for part, w in zip(parts, wide, strict=True)]
+    if _forbidding:
+        _refuse_host_work("a copy to the host")
     failures.wait()
     failures.refuse_lost(tensors)
     needs_program = bool(private.graphs.uncomputed(tensors))

@@ -7,7 +7,7 @@ from typing import Any
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from sparkgap.engines.base import Device
+from sparkgap.engines.base import Engine
 
 from ..run import Run
 
@@ -22,16 +22,16 @@ class PlainSteps:
         """Find a way to see the module's forward passes."""
         if self._is_lazy:
             # Overriding `backward` instead would make Fabric refuse a plain `loss.backward()`.
-            self._run.cleanup.callback(module.register_forward_pre_hook(partial(_cut, self._run.engine)).remove)
+            self._run.cleanup.callback(module.register_forward_pre_hook(partial(_flush, self._run.engine)).remove)
 
     def optimizer_step(self, optimizer: Optimizer, stock: Callable[[], Any], has_closure: bool) -> Any:
         def step(hold: Callable[[], None]) -> Any:
             hold()
-            self._run.engine.cut()
+            self._run.engine.flush()
             return stock()
 
         return self._run.update(step)
 
 
-def _cut(engine: Device, *_: Any) -> None:
-    engine.cut()
+def _flush(engine: Engine, *_: Any) -> None:
+    engine.flush()

@@ -24,14 +24,14 @@ class FabricSteps:
         self.session = session
         self.is_in_step = False
         """Whether a function from `replay` is running, which marks the ends of its step by itself."""
-        self._runtime = session.runtime
+        self._engine = session.engine
         self._depth = 0
         self._step_is_over = False
         self._active[self] = None
 
     @classmethod
     def latest(cls, device: torch.device | None) -> "FabricSteps | None":
-        return next((steps for steps in reversed(list(cls._active)) if device in (None, steps._runtime.device)), None)
+        return next((steps for steps in reversed(list(cls._active)) if device in (None, steps._engine.device)), None)
 
     @property
     def is_active(self) -> bool:
@@ -47,8 +47,7 @@ class FabricSteps:
     def whole_step(self) -> Iterator[None]:
         self.is_in_step = True
         try:
-            with _no_grad_for_inference_mode():
-                yield
+            yield
         finally:
             self.is_in_step = self._step_is_over = False
 
@@ -59,13 +58,12 @@ class FabricSteps:
             yield
             return
         if self._step_is_over:
-            self._cut()
-        self._runtime.follow_host_seed()
+            self._flush()
+        self._engine.set_random_state(None)
         self._step_is_over = not torch.is_grad_enabled()
         self._depth += 1
         try:
-            with _no_grad_for_inference_mode():
-                yield
+            yield
         finally:
             self._depth -= 1
 
@@ -89,24 +87,14 @@ class FabricSteps:
                 self.session.updater.step(optimizer, replay=False, note=lambda _: None)  # All of such a step is traced.
                 result = None
             if not self.is_in_step:
-                self._cut()
+                self._flush()
                 self.session.watch.count(replayed=False, trains=True)
         finally:
             if not self.is_in_step:
                 self.session.interrupt.release()
         return result
 
-    def _cut(self) -> None:
+    def _flush(self) -> None:
         self._step_is_over = False
-        self._runtime.cut()
+        self._engine.flush()
         self.session.watch.settle("a traced step")
-
-
-@contextmanager
-def _no_grad_for_inference_mode() -> Iterator[None]:
-    """Lazy tensors fail under `inference_mode`."""
-    if not torch.is_inference_mode_enabled():
-        yield
-        return
-    with torch.inference_mode(False), torch.no_grad():
-        yield

@@ -54,7 +54,7 @@ class LoopStrategy(DeviceStrategy, FabricStrategy):
     @override
     def tensor_init_context(self) -> AbstractContextManager[Any]:
         if self.accelerator.backend.can_replay:
-            self._start().engine.follow_host_seed()
+            self._start().engine.set_random_state(None)
         return super().tensor_init_context()
 
     @override
@@ -89,7 +89,9 @@ class LoopStrategy(DeviceStrategy, FabricStrategy):
             return dataloader
         engine = self._start().engine
         return Uploading(
-            self._topology.loader(dataloader, engine, may_split=True, may_upload=True, is_training=True), engine
+            self._topology.loader(dataloader, engine, may_split=True, may_upload=True, is_training=True),
+            engine,
+            self._topology,
         )
 
     @override
@@ -111,7 +113,7 @@ class LoopStrategy(DeviceStrategy, FabricStrategy):
     ) -> None:
         engine = self._run.engine if self._run else None
         if engine:
-            engine.cut()  # Work that is waiting may draw random numbers.
+            engine.flush()  # Work that is waiting may draw random numbers.
         checkpoint = wrappers.fabric_checkpoint(self, state, filter)
         if _is_resumable(state):
             checkpoint[random_state.KEY] = random_state.combine(self._topology.gather(random_state.capture(engine)))
@@ -142,7 +144,7 @@ class LoopStrategy(DeviceStrategy, FabricStrategy):
         ):
             remainder = super().load_checkpoint(path, state, strict, weights_only)
         if self._run:
-            self._run.engine.cut()
+            self._run.engine.flush()
         if entry:
             random_state.restore(entry, self._start().engine)
         if state:

@@ -1,14 +1,16 @@
 """What a strategy asks of its topology. The answers here are those for one device in one process."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import torch
+from torch import Tensor
 from torch.nn import Module
 
 from sparkgap.cluster.hosts import Hosts
-from sparkgap.engines.base import Device
+from sparkgap.cluster.spec import Spec
+from sparkgap.engines.base import Engine
 from sparkgap.state import placement
 
 _T = TypeVar("_T")
@@ -38,19 +40,26 @@ class Topology(ABC):
         """Take the devices that `devices=` names, and return those that Lightning is to see as parallel."""
 
     @abstractmethod
-    def start(self) -> Device:
+    def start(self) -> Engine:
         """Claim the devices."""
 
-    def place(self, module: Module, engine: Device) -> None:
+    def place(self, module: Module, engine: Engine) -> None:
         placement.to_device(module, engine)
 
-    def loadable(self, saved: Any, optimizer: Any, engine: Device) -> Any:
+    def loadable(self, saved: Any, optimizer: Any, engine: Engine) -> Any:
         """Prepare an optimizer's saved state for `load_state_dict`."""
         return saved
 
     def loader(self, loader: Any, engine: Any, may_split: bool, may_upload: bool, is_training: bool) -> Any:
         """Return a loader of the batches that this process steps on."""
         return loader
+
+    def specs_of_batch(self, tensors: Sequence[Tensor]) -> Sequence[Spec]:
+        return ()
+
+    def spread(self, batch: Any, engine: Any) -> Any:
+        """Split a batch that Lightning or the user's hook has moved."""
+        return batch
 
     def gather(self, value: _T) -> list[_T]:
         """The value of each rank."""

@@ -12,7 +12,9 @@ from typing_extensions import override
 from sparkgap.cluster import sharding as shardings
 from sparkgap.cluster.hosts import Hosts, global_batches
 from sparkgap.cluster.sharding import DATA, Sharding
-from sparkgap.engines.base import Device, MeshRuntime
+from sparkgap.cluster.spec import Spec
+from sparkgap.core import trees
+from sparkgap.engines.base import Engine, MeshEngine
 from sparkgap.state import placement
 
 from ..namespace import MisconfigurationException, rank_zero_info, set_rank
@@ -54,7 +56,7 @@ class Mesh(Topology):
         return devices
 
     @override
-    def start(self) -> MeshRuntime:
+    def start(self) -> MeshEngine:
         backend, strategy = self._strategy.accelerator.backend, self._strategy
         hosts, devices = backend.join_hosts()
         _check_launch(hosts.count, strategy.num_nodes)
@@ -65,7 +67,7 @@ class Mesh(Topology):
             f"sparkgap: using {devices} XLA device(s) ({backend.kind()}) on {hosts.count} host(s), "
             f"with sharding={strategy.sharding!r} and the mesh {plan.mesh}"
         )
-        return backend.start_mesh(plan.mesh, plan.of_batch)
+        return backend.start_mesh(plan.mesh)
 
     @override
     def place(self, module: Module, engine: Any) -> None:
@@ -73,14 +75,14 @@ class Mesh(Topology):
         specs |= {id(p.grad): specs[id(p)] for p in module.parameters() if not is_lazy(p) and p.grad is not None}
         state = (*module.parameters(), *module.buffers())
         self.hosts.share_weights([tensor for tensor in state if not is_lazy(tensor) and tensor.is_cpu])
-        placement.to_device(module, engine, lambda ts: engine.upload_as(ts, [specs.get(id(t), ()) for t in ts]))
+        placement.to_device(module, engine, lambda ts: engine.upload(ts, [specs.get(id(t), ()) for t in ts]))
 
     @override
-    def loadable(self, saved: Any, optimizer: Any, engine: Device) -> Any:
+    def loadable(self, saved: Any, optimizer: Any, engine: Engine) -> Any:
         return placement.saved_state_to_device(saved, optimizer, engine)
 
     @override
-    def loader(self, loader: Any, engine: MeshRuntime, may_split: bool, may_upload: bool, is_training: bool) -> Any:
+    def loader(self, loader: Any, engine: MeshEngine, may_split: bool, may_upload: bool, is_training: bool) -> Any:
         factor = self.hosts.count if self._strategy.split_batches else self._plan.devices
         if is_training and not self._has_named_batch:
             self._has_named_batch = True
@@ -92,6 +94,14 @@ class Mesh(Topology):
             return engine.upload_parts(tensors, DATA) if may_upload else None
 
         return global_batches(loader, factor, self.hosts, upload, may_split)
+
+    @override
+    def specs_of_batch(self, tensors: Sequence[Tensor]) -> Sequence[Spec]:
+        return [self._plan.of_batch(tensor.shape) for tensor in tensors]
+
+    @override
+    def spread(self, batch: Any, engine: MeshEngine) -> Any:
+        return trees.map_tensors(batch, lambda tensor: engine.spread(tensor, self._plan.of_batch(tensor.shape)))
 
     @override
     def gather(self, value: _T) -> list[_T]:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from typing_extensions import override
 
-from sparkgap.engines.base import Device
+from sparkgap.engines.base import Engine
 
 from ..namespace import MisconfigurationException, rank_zero_info, rank_zero_warn
 from .base import Topology
@@ -39,7 +39,7 @@ class OneOfHost(Topology):
         return []
 
     @override
-    def start(self) -> Device:
+    def start(self) -> Engine:
         backend = self._strategy.accelerator.backend  # That for TPUs refuses any other device.
         engine = backend.start(self.root_device.index)
         rank_zero_info(f"sparkgap: using {engine.device} ({backend.kind()}), 1 of {backend.count()} XLA device(s)")
@@ -72,7 +72,7 @@ class OneUnit(Topology):
         return []
 
     @override
-    def start(self) -> Device:
+    def start(self) -> Engine:
         engine = self.backend.start(self.unit)
         rank_zero_info(f"sparkgap: using {self.backend.device_type} ({self.backend.kind()})")
         if caveat := self.backend.caveat():

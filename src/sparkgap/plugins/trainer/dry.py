@@ -13,8 +13,9 @@ from sparkgap.backends import xla
 from sparkgap.cluster import batching
 from sparkgap.cluster.sharding import Sharding
 from sparkgap.cluster.spec import Spec
-from sparkgap.engines.base import Device, Held, bytes_per_chip
+from sparkgap.engines.base import Engine
 from sparkgap.engines.exported import Refusal, Settings, Step
+from sparkgap.engines.held import Held, bytes_per_chip
 from sparkgap.state import placement
 
 from ..namespace import LightningModule, Trainer
@@ -45,11 +46,11 @@ def trace_step(module: LightningModule, batch: Any, settings: Settings, with_val
 
 class _Dry(OneOfHost):
     @override
-    def start(self) -> Device:
+    def start(self) -> Engine:
         return self._strategy._dry
 
     @override
-    def place(self, module: Module, engine: Device) -> None:
+    def place(self, module: Module, engine: Engine) -> None:
         try:
             specs = self._strategy._sharding.of_parameters(module)
         except ValueError as error:
@@ -87,7 +88,7 @@ class _DryStrategy(SingleDeviceXLAStrategy):
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         super().on_train_batch_start(batch, batch_idx)
         self._batch = [array for array in batching.arrays_in(batch) if isinstance(array, Tensor) and not array.is_cpu]
-        self._dry.cut()
+        self._dry.flush()
         self._dry.programs.clear()
         self._is_second = batch_idx > 0
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from sparkgap.engines.base import Device
+from sparkgap.engines.base import Engine
 from sparkgap.state import random_state
 
 from ..namespace import ModelCheckpoint, Trainer
@@ -22,7 +22,7 @@ class Fit:
         self.resumed_state: Mapping[str, Any] | None = None
         self._got_sigterm = False
 
-    def start_training(self, engine: Device, cleanup: ExitStack) -> None:
+    def start_training(self, engine: Engine, cleanup: ExitStack) -> None:
         trainer, entry, self.resumed_state = self.trainer, self.resumed_state, None
         if not entry:
             return
@@ -68,7 +68,7 @@ def stop_evaluating(trainer: Trainer) -> None:
         trainer.strategy.launcher.kill(signal.SIGTERM)
 
 
-def capture(trainer: Trainer, engine: Device | None) -> dict[str, Any]:
+def capture(trainer: Trainer, engine: Engine | None) -> dict[str, Any]:
     """What a checkpoint needs for `Fit.resumed_state`."""
     return {**random_state.capture(engine, _generators(trainer)), "position": loops.position_in_epoch(trainer)}
 

@@ -59,9 +59,9 @@ class ModuleStep(Step):
     def _runs_on_host(self, call: Call) -> bool:
         return self._is_log(call) or super()._runs_on_host(call)
 
-    def _perform(self, recording: Recording) -> Any:
+    def _perform(self, recording: Recording, copies: dict[int, Tensor] | None = None) -> Any:
         with logged.inside_hook(self._module, self._hook):
-            return super()._perform(recording)
+            return super()._perform(recording, copies)
 
     def _make(self, call: Call, on_host: bool) -> Any:
         if not self._is_log(call):
@@ -89,7 +89,7 @@ class ModuleStep(Step):
 
     def _end_traced(self) -> None:
         super()._end_traced()
-        logged.fetch_step_values(self._trainer, self._runtime.download)
+        logged.fetch_step_values(self._trainer, self._engine.download)
 
 
 class EvaluationStep(ModuleStep):

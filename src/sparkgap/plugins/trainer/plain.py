@@ -40,12 +40,12 @@ class PlainSteps:
             with mock.patch.multiple(module, **self._compiled[name]):
                 output = stock()
         if output is None or name != "training_step":
-            self._run.engine.cut()
+            self._run.engine.flush()
         return output
 
     def backward(self, loss: Tensor, stock: Stock) -> Tensor:
         loss = stock()
-        self._run.engine.cut()
+        self._run.engine.flush()
         return loss
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], stock: Stock, options: Any) -> Any:

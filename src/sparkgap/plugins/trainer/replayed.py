@@ -43,13 +43,13 @@ class ReplayedSteps(PlainSteps):
 
     @override
     def upload(self, batch: Any, dataloader_idx: int, stock: Stock) -> Any:
-        trainer, uploaded = self._trainer, None
+        trainer, engine, topology, uploaded = self._trainer, self._run.engine, self._run.topology, None
         if not hooks.batch_transfer(trainer):
-            uploaded = upload_batch(batch, self._run.engine, self._training.forecast() if trainer.training else ())
+            uploaded = upload_batch(batch, self._training.upload if trainer.training else engine.upload, topology)
         if trainer.training:
             self._training.after_upload()
         if uploaded is None:
-            return self._run.engine.spread(stock())
+            return topology.spread(stock(), engine)
         return loaders.after_batch_transfer(trainer.lightning_module, uploaded, dataloader_idx)
 
     @override

@@ -160,7 +160,7 @@ class TrainerStrategy(DeviceStrategy, Strategy):
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
         if self._run:
-            self._run.engine.cut()  # Work that is waiting may draw random numbers.
+            self._run.engine.flush()  # Work that is waiting may draw random numbers.
             self._run.has_saved = True
         if "optimizer_states" in checkpoint and self.lightning_module is not None:
             engine = self._run.engine if self._run else self.accelerator.backend.held_engine()

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from sparkgap.cluster.spec import Spec
 from sparkgap.core import locations
 from sparkgap.core.trees import tensors_in
 from sparkgap.replay.capture.effects import Call
@@ -62,8 +63,8 @@ class TrainingStep(ModuleStep):
             self._outcome = None
             self.release()
 
-    def forecast(self) -> list[Tensor]:
-        return self._updater.planner.forecast() if self._replayed else []
+    def upload(self, tensors: Sequence[Tensor], specs: Sequence[Spec]) -> list[Tensor]:
+        return (self._updater.planner.upload_beside if self._replayed else self._engine.upload)(tensors, specs)
 
     def after_upload(self) -> None:
         self._late_log.flush_if_next_is_read()
@@ -171,9 +172,9 @@ class TrainingStep(ModuleStep):
         for call in filter(_grows_list, recording.calls):
             call.make()
         recording.calls = logs
-        logged = tensors_in([call.args for call in logs])
-        self._runtime.expect_reads([t for t in (*logged, loss) if t is not None and not t.is_cpu])
-        self._late_log.postpone(lambda: self._perform(recording))
+        remote = [t for t in tensors_in([loss, *(call.args for call in logs)]) if not t.is_cpu]
+        fetch = self._engine.download_later(remote)
+        self._late_log.postpone(lambda: self._perform(recording, dict(zip(map(id, remote), fetch(), strict=True))))
 
     def _logs_plain_values(self, call: Call) -> bool:
         """A metric object that is logged would be read later than the step meant."""

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from sparkgap.core import trees
-from sparkgap.engines.base import Runtime
+from sparkgap.engines.base import ReplayEngine
 
 _pending: list[tuple[Any, ...]] = []
 
@@ -129,13 +129,18 @@ def take() -> list[Call]:
 
 
 def perform(
-    calls: Sequence[Call], runtime: Runtime, on_host: Callable[[Call], bool], make: Callable[[Call, bool], Any]
+    calls: Sequence[Call],
+    engine: ReplayEngine,
+    on_host: Callable[[Call], bool],
+    make: Callable[[Call, bool], Any],
+    copies: dict[int, Tensor],
 ) -> None:
     """Make the calls in order. Those that `on_host` picks get host copies of their tensors, fetched together."""
     hosted = [call.owner is operator or call.owner is torch or on_host(call) for call in calls]
     given = [(call.args, call.kwargs) for call, is_hosted in zip(calls, hosted, strict=True) if is_hosted]
-    remote = [tensor for tensor in trees.tensors_in(given) if not tensor.is_cpu]
-    copies = dict(zip(map(id, remote), runtime.download(remote), strict=True)) if remote else {}
+    remote = [tensor for tensor in trees.tensors_in(given) if not tensor.is_cpu and id(tensor) not in copies]
+    if remote:
+        copies.update(zip(map(id, remote), engine.download(remote), strict=True))
 
     def host_value(leaf: Any) -> Any:
         return leaf.value if type(leaf) is Later else copies.get(id(leaf), leaf)
@@ -145,17 +150,17 @@ def perform(
         if is_hosted:
             call = call._replace(args=trees.walk(call.args, host_value), kwargs=trees.walk(call.kwargs, host_value))
         elif has_results:
-            call = call._replace(args=resolve(call.args, runtime), kwargs=resolve(call.kwargs, runtime))
+            call = call._replace(args=resolve(call.args, engine), kwargs=resolve(call.kwargs, engine))
         value = make(call, is_hosted)
         if call.result is not None:
             call.result.value, has_results = value, True
 
 
-def resolve(value: Any, runtime: Runtime) -> Any:
+def resolve(value: Any, engine: ReplayEngine) -> Any:
     """Put the results of the calls, on the device, in the place of their stand-ins."""
 
     def device_value(leaf: Any) -> Any:
-        return trees.map_tensors(leaf.value, lambda t: t.to(runtime.device)) if type(leaf) is Later else leaf
+        return trees.map_tensors(leaf.value, lambda t: t.to(engine.device)) if type(leaf) is Later else leaf
 
     return _replace(value, device_value)
 

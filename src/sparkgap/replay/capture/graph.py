@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable, Collection, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -10,10 +9,9 @@ from torch import Tensor, fx
 
 from sparkgap.core.torch_private import storage_id
 from sparkgap.core.trees import tensors_in
-from sparkgap.engines.base import HostRoundTrip, Runtime
+from sparkgap.engines.base import HostRoundTrip, ReplayEngine
 from sparkgap.replay.capture import dynamo
 from sparkgap.replay.capture.dynamo import example, node_location
-from sparkgap.replay.capture.recompute import recomputed
 from sparkgap.report.record import Unreplayable
 
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -40,33 +38,27 @@ class StepGraph:
 
     bind: Callable[..., tuple[list[Tensor], list[Tensor], list[Any]]]
 
-    def __init__(self, module: fx.GraphModule, batch: Collection[int], runtime: Runtime) -> None:
+    def __init__(self, module: fx.GraphModule, batch: Collection[int], engine: ReplayEngine) -> None:
         """`batch` holds the positions of the arguments that are part of the batch."""
         _refuse_opaque(module)
-        split = _Split(module, batch, runtime)
+        split = _Split(module, batch, engine)
         self.bind = fx.GraphModule(module, split.host).forward
         self._device = fx.GraphModule(module, split.device)
         self.requires_grad = split.input_requires_grad
         self.batch_inputs = split.batch_inputs
         self.slot_requires_grad = split.slot_requires_grad
 
-    def run(
-        self, inputs: Sequence[Tensor], around_node: Callable[[], AbstractContextManager[None]] = nullcontext
-    ) -> list[Tensor]:
+    def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Trace the device part, and return a value for each slot."""
         interpreter = _Interpreter(self._device)
         interpreter.extra_traceback = False
-        interpreter.around_node = around_node
         return list(interpreter.run(*inputs))
 
 
 class _Interpreter(fx.Interpreter):
-    around_node: Callable[[], AbstractContextManager[None]]
-
     def run_node(self, n: fx.Node) -> Any:
         try:
-            with self.around_node():
-                return super().run_node(n)
+            return super().run_node(n)
         except HostRoundTrip as error:
             raise needs_host(error, node_location(n)) from error
 
@@ -78,13 +70,13 @@ def needs_host(error: HostRoundTrip, location: str | None) -> Unreplayable:
 class _Split:
     """Builds the two graphs in one pass over Dynamo's."""
 
-    def __init__(self, module: fx.GraphModule, batch: Collection[int], runtime: Runtime) -> None:
+    def __init__(self, module: fx.GraphModule, batch: Collection[int], engine: ReplayEngine) -> None:
         self.host, self.device = fx.Graph(), fx.Graph()
         self.input_requires_grad: list[bool] = []
         self.batch_inputs: list[int] = []
         self.slot_requires_grad: list[bool] = []
         self._module = module
-        self._runtime = runtime
+        self._engine = engine
         self._on_host: dict[fx.Node, Any] = {}
         self._on_device: dict[fx.Node, Any] = {}
         self._inputs: list[fx.Node] = []
@@ -179,7 +171,7 @@ class _Split:
             result = self.device.node_copy(node, argument)
             if dynamo.is_checkpoint(node):
                 _refuse_dead_checkpoint(node)
-                result.target = _checkpoint(self._runtime)
+                result.target = _checkpoint(self._engine)
         if crossed and isinstance(example(node), Tensor):
             # A 0-d tensor takes part in type promotion where a Python number does not.
             result = self.device.call_method("to", (result, example(node).dtype))
@@ -224,24 +216,24 @@ class _Split:
                     "Call .clone() on the view, unless it has to follow later changes.",
                 )
             self._visible_storages.add(storage)
-            self._slots[node] = self.host.call_function(_slot(self._runtime, _pin(value.shape, node), value.dtype))
+            self._slots[node] = self.host.call_function(_slot(self._engine, _pin(value.shape, node), value.dtype))
             self.slot_requires_grad.append(value.requires_grad)
         return self._slots[node]
 
     def _is_device(self, tensor: Tensor) -> bool:
-        return tensor.device.type == self._runtime.device.type
+        return tensor.device.type == self._engine.device.type
 
 
-def _slot(runtime: Runtime, shape: Sequence[int], dtype: torch.dtype) -> Callable[[], Tensor]:
+def _slot(engine: ReplayEngine, shape: Sequence[int], dtype: torch.dtype) -> Callable[[], Tensor]:
     def slot() -> Tensor:
-        return runtime.placeholder(shape, dtype)
+        return engine.placeholder(shape, dtype)
 
     return slot
 
 
-def _checkpoint(runtime: Runtime) -> Callable[..., Any]:
+def _checkpoint(engine: ReplayEngine) -> Callable[..., Any]:
     def checkpoint(*args: Any, **options: Any) -> Any:
-        return recomputed(runtime, *args, **options)
+        return engine.recomputed(*args, **options)
 
     return checkpoint
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from sparkgap.engines.base import Runtime
+from sparkgap.engines.base import ReplayEngine
 from sparkgap.replay.capture import effects, shapes
 from sparkgap.replay.capture.dynamo import MISS, GuardedMethod
 from sparkgap.replay.capture.effects import Call
@@ -58,12 +58,12 @@ class Recorder:
     """Records calls of one method of one object, and bounds the compiling that this takes."""
 
     def __init__(
-        self, owner: Any, name: str, parameters: Sequence[str], policy: Policy, runtime: Runtime, watch: Watch
+        self, owner: Any, name: str, parameters: Sequence[str], policy: Policy, engine: ReplayEngine, watch: Watch
     ) -> None:
         self._owner = owner
         self._name = name
         self._new_method = lambda: GuardedMethod(self._split, policy, parameters)
-        self._runtime = runtime
+        self._engine = engine
         self._watch = watch
         self._by_shape: dict[shapes.Signature, _Variants] = {}
         self._recording = Recording()
@@ -128,7 +128,7 @@ class Recorder:
 
     def _split(self, module: fx.GraphModule, arguments: Sequence[Any]) -> Callable[..., Any]:
         in_batch = {id(tensor) for tensor in self._batch}
-        graph = StepGraph(module, {i for i, value in enumerate(arguments) if id(value) in in_batch}, self._runtime)
+        graph = StepGraph(module, {i for i, value in enumerate(arguments) if id(value) in in_batch}, self._engine)
         weak = weakref.proxy(self)  # Dynamo keeps `bind` among a module's globals.
 
         def bind(*values: Any) -> list[Any]:

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from sparkgap.cluster.spec import Spec
 from sparkgap.core import locations, torch_private
-from sparkgap.engines.base import Runtime
+from sparkgap.engines.base import ReplayEngine
 from sparkgap.replay.update import packs
 from sparkgap.replay.update.packs import Pack
 from sparkgap.replay.update.rules import ROW, RULES, AdamRule, Layout, Part, Rule
@@ -31,7 +32,7 @@ class Update:
     parameters: list[Tensor] = field(default_factory=list)
     layout: Layout = ()
     tensors: list[Tensor] = field(default_factory=list)
-    """A host vector of hyperparameters, then the state of each part of the layout."""
+    """A vector of hyperparameters, then the state of each part of the layout."""
     new_state: dict[Tensor, dict[str, Tensor]] = field(default_factory=dict)
     counters: list[Tensor] = field(default_factory=list)
 
@@ -70,23 +71,24 @@ class Planner:
     stop moving in step, or someone replaces their state.
     """
 
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+    def __init__(self, engine: ReplayEngine) -> None:
+        self._engine = engine
         self._packed: dict[tuple[Optimizer, int], list[_Packed]] = {}
         self._rows: list[tuple[Rule, dict[str, Any], float]] = []
-        self._last_vector: tuple[list[float], Tensor] | None = None
+        self._numbers: list[float] = []
+        self._vector = torch.empty(0, device="cpu")
 
     def release(self) -> None:
         self._packed.clear()
         self._rows = []
 
-    def forecast(self) -> list[Tensor]:
-        """Guess the hyperparameters of the next update, so that they can travel with the batch."""
+    def upload_beside(self, tensors: Sequence[Tensor], layouts: Sequence[Spec] = ()) -> list[Tensor]:
+        """Upload a batch, and in the same call the hyperparameters that the next update is likely to have."""
         try:
             numbers = [number for rule, group, step in self._rows for number in rule.numbers(group, step + 1)]
         except (KeyError, TypeError, ValueError):  # The update itself reports a group that has been broken.
-            return []
-        return [self._vector(numbers)] if numbers else []
+            numbers = []
+        return self._upload(tensors, layouts, numbers) if numbers else self._engine.upload(tensors, layouts)
 
     def plan(self, optimizer: Optimizer, with_grad: Container[int]) -> Update:
         """Prepare a step for the parameters whose `id` is in `with_grad`. Raises Unreplayable."""
@@ -109,15 +111,18 @@ class Planner:
                     self._rows.append((rule, group, step))
                 layout.append(Part(rule, len(numbers) // ROW - 1, size))
         update.layout = tuple(layout)
-        update.tensors.insert(0, self._vector(numbers))
+        self._upload([], (), numbers)
+        update.tensors.insert(0, self._vector)
         return update
 
-    def _vector(self, numbers: list[float]) -> Tensor:
-        """The very tensor of the forecast, if that was right."""
-        if self._last_vector is None or self._last_vector[0] != numbers:
-            # NumPy is several times faster than torch.tensor.
-            self._last_vector = numbers, torch.from_numpy(np.array(numbers, dtype=np.float32))
-        return self._last_vector[1]
+    def _upload(self, tensors: Sequence[Tensor], layouts: Sequence[Spec], numbers: list[float]) -> list[Tensor]:
+        """Upload tensors, and have `_vector` hold `numbers`."""
+        if numbers == self._numbers:
+            return self._engine.upload(tensors, layouts) if tensors else []
+        vector = torch.from_numpy(np.array(numbers, dtype=np.float32))  # Several times faster than torch.tensor.
+        *uploaded, self._vector = self._engine.upload([*tensors, vector], layouts)
+        self._numbers = numbers
+        return uploaded
 
     def _gather_group(
         self, update: Update, index: int, rule: Rule, parameters: list[Tensor]
@@ -144,7 +149,7 @@ class Planner:
 
     def _pack_group(self, update: Update, rule: Rule, parameters: list[Tensor]) -> list[_Packed]:
         small = [p for p in parameters if 0 < p.numel() <= packs.MAX_ELEMENTS and p.dtype == parameters[0].dtype]
-        batches = packs.batched(list(filter(self._runtime.is_whole, small)))
+        batches = packs.batched(list(filter(self._engine.is_whole, small)))
         return [packed for members in batches if len(members) > 1 and (packed := self._pack(update, rule, members))]
 
     def _pack(self, update: Update, rule: Rule, members: list[Tensor]) -> _Packed | None:
@@ -162,10 +167,10 @@ class Planner:
                     [float(step) for step in old] or [0] * len(members), dtype=torch.float32, device="cpu"
                 )
             elif is_new:
-                (flat,) = self._runtime.upload([_zeros([sum(shape.numel() for shape in shapes)], dtype)])
+                (flat,) = self._engine.upload([_zeros([sum(shape.numel() for shape in shapes)], dtype)])
             else:
-                (flat,) = self._runtime.upload([torch.cat([value.flatten() for value in self._runtime.download(old)])])
-            pack = packed.state[name] = Pack(flat, shapes, self._runtime)
+                (flat,) = self._engine.upload([torch.cat([value.flatten() for value in self._engine.download(old)])])
+            pack = packed.state[name] = Pack(flat, shapes, self._engine)
             if is_new:
                 for member, view in zip(members, pack.views, strict=True):
                     update.new_state.setdefault(member, {})[name] = view
@@ -179,8 +184,9 @@ class Planner:
             return 1
         state = update.new_state.get(parameter) or update.optimizer.state.get(parameter) or {}
         if _is_new(rule, state):
-            zeros = self._runtime.upload_like(
-                [_zeros([], parameter.dtype).expand(parameter.shape)] * len(rule.state_names), parameter
+            count = len(rule.state_names)
+            zeros = self._engine.upload(
+                [_zeros([], parameter.dtype).expand(parameter.shape)] * count, [parameter] * count
             )
             state = update.new_state[parameter] = {_STEP: _zeros([], torch.float32)} if type(rule) is AdamRule else {}
             state.update(zip(rule.state_names, zeros, strict=True))

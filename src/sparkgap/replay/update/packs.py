@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from sparkgap.core import torch_private
-from sparkgap.engines.base import Runtime
+from sparkgap.engines.base import ReplayEngine
 
 MAX_ELEMENTS = 2**12
 """Above this size, copying a tensor in and out of a pack costs more than passing it."""
@@ -35,9 +35,9 @@ def batched(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
 
 
 class Pack:
-    def __init__(self, flat: Tensor, shapes: Sequence[torch.Size], runtime: Runtime) -> None:
+    def __init__(self, flat: Tensor, shapes: Sequence[torch.Size], engine: ReplayEngine) -> None:
         self.flat = flat
-        self.views = list(flat.unbind()) if flat.is_cpu else runtime.views(flat, shapes)
+        self.views = list(flat.unbind()) if flat.is_cpu else engine.split(flat, shapes)
         self._storage = torch_private.storage_id(flat)
         self._holders = self._count_holders()
 

@@ -90,7 +90,7 @@ def apply_update(
 
     `rest` is a vector of hyperparameters, followed by the state of each part.
     """
-    numbers = rest[0].to(parameters[0].device).unbind()
+    numbers = rest[0].unbind()
     states = iter(rest[1:])
     part_grads = []
     start = 0

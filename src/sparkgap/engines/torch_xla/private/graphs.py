@@ -63,12 +63,6 @@ def cpu_operators() -> dict[str, int]:
     return dict(Counter({name: metrics.counter_value(name) or 0 for name in sorted(names)}) + host.computed)
 
 
-def host_operations() -> dict[str, int]:
-    """Count what was computed on the host, by operator, and the copies to the host."""
-    transfers = metrics.metric_data("TransferFromDeviceTime")
-    return {**cpu_operators(), "a copy to the host": transfers[0] if transfers else 0}
-
-
 @contextmanager
 def matmul_precision(name: str) -> Iterator[None]:
     previous = _C._xla_get_mat_mul_precision()

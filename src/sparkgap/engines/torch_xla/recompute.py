@@ -1,15 +1,14 @@
-"""Activation checkpointing within a program. Dynamo only marks the region, and leaves recomputing to its backend."""
+"""Activation checkpointing within a program."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch_xla.core.xla_model as xm
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from sparkgap.engines.base import Runtime
 
-
-def recomputed(runtime: Runtime, region: Callable[..., Sequence[Any]], *args: Any, **options: Any) -> Sequence[Any]:
+def recomputed(region: Callable[..., Sequence[Any]], *args: Any, **options: Any) -> Sequence[Any]:
     """Call `region` as `checkpoint` does with these options."""
     grads: list[Tensor] = []
 
@@ -22,7 +21,8 @@ def recomputed(runtime: Runtime, region: Callable[..., Sequence[Any]], *args: An
         values = dict(enumerate(args)) | dict(zip(positions, inputs, strict=True))
         if grads:  # The compiler would otherwise merge the second pass with the first, or run it before it is needed.
             activations = [position for position in positions if _is_activation(args[position])]
-            fenced = runtime.fence([*(values[position] for position in activations), *grads])
+            fenced = [tensor.detach().clone() for tensor in (*(values[position] for position in activations), *grads)]
+            xm.optimization_barrier_(fenced)
             values.update(
                 {position: copy.requires_grad_() for position, copy in zip(activations, fenced, strict=False)}
             )
