@@ -1,10 +1,13 @@
 """sparkgap for `lightning.fabric`."""
 
+# ruff: noqa: F401
+
 from typing import TYPE_CHECKING
 
-from sparkgap import _lazily, register
+import sparkgap
 
 if TYPE_CHECKING:
+    from sparkgap import register
     from sparkgap.dry_run.call import preflight
     from sparkgap.padding import PadToBuckets
     from sparkgap.plugins.accelerator import HPUAccelerator, TorchTPUAccelerator, TPUAccelerator, XLAAccelerator
@@ -20,24 +23,5 @@ if TYPE_CHECKING:
     from sparkgap.plugins.fabric.replayed import replay
     from sparkgap.plugins.fabric.xla import SingleDeviceXLAStrategy, XLAStrategy
 
-__all__ = [
-    "HPUAccelerator",
-    "HPUDDPStrategy",
-    "PadToBuckets",
-    "SingleDeviceXLAStrategy",
-    "SingleHPUStrategy",
-    "SingleTorchTPUStrategy",
-    "TPUAccelerator",
-    "TorchTPUAccelerator",
-    "TorchTPUDDPStrategy",
-    "XLAAccelerator",
-    "XLACheckpointIO",
-    "XLAPrecision",
-    "XLAStrategy",
-    "auto_strategy",
-    "preflight",
-    "register",
-    "replay",
-]
-
-__getattr__, __dir__ = _lazily(globals(), "sparkgap.plugins.fabric")
+__all__ = [*sparkgap.__all__, "replay"]
+__getattr__, __dir__ = sparkgap._lazily(globals(), "sparkgap.plugins.fabric")

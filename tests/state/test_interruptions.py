@@ -101,7 +101,7 @@ def test_ctrl_c_halfway_through_an_update_waits_for_its_end(monkeypatch, replay)
             signal.raise_signal(signal.SIGINT)
         return original(*args)
 
-    monkeypatch.setattr(owner, name, staticmethod(interrupted) if replay else interrupted)
+    monkeypatch.setattr(owner, name, interrupted)
     L.seed_everything(0)
     module = Net()
     with pytest.raises(SystemExit):

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from typing import ClassVar, Protocol
+from importlib import import_module
+from typing import ClassVar, Protocol, cast
 
 import psutil
 import torch
@@ -12,7 +13,7 @@ from sparkgap.cluster.hosts import Hosts
 from sparkgap.core.exclusive import OneThread
 from sparkgap.engines.base import Memory, MeshEngine, ReplayEngine
 from sparkgap.engines.held import Held
-from sparkgap.engines.torch_xla import devices as torch_xla_devices
+from sparkgap.engines.torch_xla import loader
 
 _PASSES = {"highest": "6 bfloat16 passes", "high": "3 bfloat16 passes", "medium": "1 bfloat16 pass"}
 _RUNS = OneThread(
@@ -22,9 +23,8 @@ _RUNS = OneThread(
 
 
 class Library(Protocol):
-    """An engine's module `devices`. `load` or `require` comes first, and only the last five claim a device."""
+    """An engine's module `devices`. Only the last five of these claim a device."""
 
-    def load(self) -> None: ...
     def require(self) -> None: ...
     def require_tpu_selected(self) -> None: ...
     def require_single(self) -> None: ...
@@ -42,8 +42,9 @@ class Library(Protocol):
 
 
 def library() -> Library:
-    """Choose the library that drives XLA devices."""
-    return torch_xla_devices
+    """Load the library that drives XLA devices, or raise an error that names the fix."""
+    loader.load()
+    return cast(Library, import_module("sparkgap.engines.torch_xla.devices"))
 
 
 class XLABackend(Backend):
@@ -56,7 +57,7 @@ class XLABackend(Backend):
     variables = ("PJRT_", "XLA_", "PT_XLA_", "XRT_", "TPU_", "LIBTPU_", "CPU_NUM_", "NEURON_RT_")
 
     def load(self) -> None:
-        library().load()
+        library()
 
     def require(self) -> None:
         library().require()
@@ -73,10 +74,6 @@ class XLABackend(Backend):
         """Start the runtime on all devices. Returns its hosts, and the number of devices on all of them."""
         self.require_mesh()
         return library().join_hosts()
-
-    def start_mesh(self, mesh: Mapping[str, int]) -> MeshEngine:
-        """All hosts must call this."""
-        return library().start_mesh(mesh)
 
     def _count(self) -> int:
         return library().count()

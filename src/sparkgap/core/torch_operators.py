@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload as Operator
-from torch.utils._pytree import tree_map_only
+
+from sparkgap.core import trees
 
 __all__ = ["Operator"]
 _C: Any = torch._C
@@ -43,10 +44,6 @@ def written(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     parameters = operator._schema.arguments
     given = {each.name: value for each, value in zip(parameters, args, strict=False)} | kwargs
     return [given[each.name] for each in parameters if each.alias_info and each.alias_info.is_write]
-
-
-def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
-    return tree_map_only(Tensor, function, tree)
 
 
 @contextmanager
@@ -85,7 +82,7 @@ def with_views(function: Callable[..., Any]) -> Callable[..., Any]:
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         with _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.Functionalize, False):
-            args, kwargs = map_tensors(wrap, (args, kwargs))
-            return map_tensors(unwrap, function(*args, **kwargs))
+            args, kwargs = trees.map_tensors((args, kwargs), wrap)
+            return trees.map_tensors(function(*args, **kwargs), unwrap)
 
     return kernel

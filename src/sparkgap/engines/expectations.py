@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparkgap.core import trees
 from sparkgap.core.torch_operators import Operator
-from sparkgap.core.torch_private import tree_leaves
 
 Layout = tuple[torch.Size, torch.dtype]
 
@@ -62,7 +62,7 @@ def expected(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         except Exception:
             return None
 
-    leaves = tree_leaves((args, kwargs))
+    leaves = trees.leaves((args, kwargs))
     tensors = [leaf for leaf in leaves if torch.is_tensor(leaf)]
     dtypes = {each.dtype for each in tensors} | {leaf for leaf in leaves if isinstance(leaf, torch.dtype)}
     is_tiny = bool(tensors) and (not tensors[0].numel() or all(each.dim() == 0 for each in tensors))

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparkgap.core import locations, torch_operators
+from sparkgap.core import locations, torch_operators, trees
 from sparkgap.core.torch_operators import Operator
-from sparkgap.core.torch_private import tree_leaves
 
 computed: Counter[str] = Counter()
 """How often this process has sent each operator to the host."""
@@ -18,10 +17,10 @@ computed: Counter[str] = Counter()
 
 def compute(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
     """Give the CPU's result, or its error. Above autograd, gradients flow through the copies."""
-    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    tensors = trees.tensors_in((args, kwargs))
     device = next((tensor.device for tensor in tensors if not tensor.is_cpu), kwargs.get("device"))
     copies = {id(tensor): tensor.cpu() for tensor in tensors}
-    on_host = torch_operators.map_tensors(lambda tensor: copies[id(tensor)], (args, kwargs))
+    on_host = trees.map_tensors((args, kwargs), lambda tensor: copies[id(tensor)])
     options = on_host[1] | ({"device": torch.device("cpu")} if "device" in kwargs else {})
     kind = device.type if device else "cpu"
     with torch.autocast("cpu", torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), cache_enabled=False):
@@ -31,9 +30,7 @@ def compute(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
     for tensor in changed.values():
         value = copies[id(tensor)]
         (tensor if tensor.shape == value.shape else tensor.resize_(value.shape)).copy_(value)
-    return torch_operators.map_tensors(
-        lambda part: changed[id(part)] if id(part) in changed else part.to(device), result
-    )
+    return trees.map_tensors(result, lambda part: changed[id(part)] if id(part) in changed else part.to(device))
 
 
 def without_numbers(operands: Sequence[Any]) -> list[Any]:

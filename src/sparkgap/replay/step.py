@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -36,6 +37,8 @@ class Intent(NamedTuple):
 
 class Step:
     """Runs the method `name` of `owner`. A subclass tells the loop's intent, and hands the outcome back to it."""
+
+    _may_train = True
 
     def __init__(
         self,
@@ -113,7 +116,10 @@ class Step:
 
     def _trace(self, step: Callable[[], Any]) -> Any:
         """Call `step` in the ordinary way, and count it."""
-        raise NotImplementedError
+        output = step()
+        self._end_traced()
+        self._watch.count(replayed=False, trains=self._may_train and torch.is_grad_enabled())
+        return output
 
     def _runs_on_host(self, call: Call) -> bool:
         return self._session.metrics.takes(call)

@@ -1,19 +1,22 @@
-"""Find, count and start torch_xla's devices. Importing this does not import torch_xla; `load` does, and comes first."""
+"""Find, count and start torch_xla's devices. `loader.load` comes before the import of this."""
 
 import functools
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
+import torch_xla.core.xla_model as xm
 
 from sparkgap.cluster import libtpu
 from sparkgap.cluster.hosts import Hosts
 from sparkgap.engines.base import Memory, MeshEngine, ReplayEngine
-from sparkgap.engines.held import Held
-from sparkgap.engines.torch_xla import loader
+from sparkgap.engines.torch_xla import cache, private
+from sparkgap.engines.torch_xla.dry import DryEngine
+from sparkgap.engines.torch_xla.engine import XLAEngine
+from sparkgap.engines.torch_xla.mesh import XLAMeshEngine
 
 _R = TypeVar("_R", bound=ReplayEngine)
 _HALVES_FLOATS = (
@@ -29,15 +32,8 @@ _REFUSED_SWITCHES = {
 }
 
 
-def load() -> None:
-    loader.load()
-
-
 def require() -> None:
     """Raise an error that names the fix, unless a device can be started and will compute as the CPU does."""
-    load()
-    from sparkgap.engines.torch_xla import private
-
     if kind() == "TPU":
         if not chips():
             raise RuntimeError(
@@ -60,8 +56,6 @@ def require_tpu_selected() -> None:
 
 
 def require_single() -> None:
-    from sparkgap.engines.torch_xla import private
-
     if private.runtime.is_spmd():
         raise RuntimeError(
             "This process uses torch_xla's SPMD mode, as XLAStrategy does, and in it one device cannot be "
@@ -70,8 +64,6 @@ def require_single() -> None:
 
 
 def require_mesh() -> None:
-    from sparkgap.engines.torch_xla import private
-
     if private.chips.is_mode_fixed() and not private.runtime.is_spmd():
         raise RuntimeError(
             "This process has used a single XLA device, and torch_xla cannot change to all of them afterwards. "
@@ -81,29 +73,21 @@ def require_mesh() -> None:
 
 def kind() -> str:
     """The selected platform, such as "TPU" or "CPU"."""
-    from sparkgap.engines.torch_xla import private
-
     return str(private.runtime.device_type())
 
 
 def chips() -> int:
     """Count the TPU chips that this process may use, whichever platform is selected."""
-    from sparkgap.engines.torch_xla import private
-
     return len(libtpu.visible_chips(private.chips.tpu_chips()))
 
 
 def tpu_count() -> int:
     """Count the devices of those chips."""
-    from sparkgap.engines.torch_xla import private
-
     return chips() and chips() * private.chips.devices_per_chip()
 
 
 def count() -> int:
     """Count this host's devices of the selected platform, and claim none."""
-    from sparkgap.engines.torch_xla import private
-
     if private.chips.runtime_is_started():
         return int(private.runtime.addressable_runtime_device_count())
     if kind() == "CPU":
@@ -113,8 +97,6 @@ def count() -> int:
 
 def memory(device: torch.device) -> Memory | None:
     """None on the CPU backend, with some plug-ins, and in SPMD mode, where torch_xla has no figures."""
-    import torch_xla.core.xla_model as xm
-
     with suppress(RuntimeError, KeyError):
         info: Any = xm.get_memory_info(device)
         used, limit = info["bytes_used"], info["bytes_limit"]
@@ -123,21 +105,15 @@ def memory(device: torch.device) -> Memory | None:
 
 
 def compiles() -> int:
-    from sparkgap.engines.torch_xla import private
-
     return private.graphs.compile_count()
 
 
 def start(index: int) -> ReplayEngine:
-    from sparkgap.engines.torch_xla.engine import XLAEngine
-
     return _with_exact_scatter(XLAEngine(index))
 
 
 def join_hosts() -> tuple[Hosts, int]:
     """Start the runtime in SPMD mode. Returns its hosts, and the number of devices on all of them."""
-    from sparkgap.engines.torch_xla import cache, private
-
     if not private.chips.runtime_is_started():
         libtpu.drop_kaggles_presets()
         cache.use_persistent_cache()
@@ -149,16 +125,11 @@ def join_hosts() -> tuple[Hosts, int]:
 
 
 def start_mesh(mesh: Mapping[str, int]) -> MeshEngine:
-    from sparkgap.engines.torch_xla import private
-    from sparkgap.engines.torch_xla.mesh import XLAMeshEngine
-
     # Devices are numbered across the slice, and only its own host knows where each one is.
     return _with_exact_scatter(XLAMeshEngine(mesh, _hosts().gather(private.chips.own_ordinals())))
 
 
 def _with_exact_scatter(engine: _R) -> _R:
-    from sparkgap.engines.torch_xla import private
-
     if kind() == "TPU" and not private.chips.keep_scatter_sparse(engine.device):
         raise RuntimeError(
             "This process has run a scatter on the TPU before sparkgap started it, so torch_xla keeps to its dense "
@@ -168,15 +139,10 @@ def _with_exact_scatter(engine: _R) -> _R:
     return engine
 
 
-def start_dry(mesh: Mapping[str, int], held: Callable[[], list[Held]], with_values: bool) -> ReplayEngine:
-    from sparkgap.engines.torch_xla.dry import DryEngine
-
-    return DryEngine(mesh, held, with_values)
+start_dry = DryEngine
 
 
 @functools.cache
 def _hosts() -> Hosts:
-    from sparkgap.engines.torch_xla import private
-
     index, hosts = private.runtime.process_index(), private.runtime.process_count()
     return Hosts(index, hosts, private.chips.host_store() if hosts > 1 else None)

@@ -3,7 +3,8 @@
 import gc
 import weakref
 from collections.abc import Iterable
-from itertools import chain, compress, tee
+from itertools import chain, compress
+from typing import Any
 
 from torch import Tensor
 from torch.nn import Parameter
@@ -50,7 +51,9 @@ def _count_collections() -> int:
 
 
 def _tensors_in(generations: list[int | None]) -> list[Tensor]:
-    # No Python code runs while the objects are held, since another thread fails if it finds its new tuple shared.
-    # `isinstance` would run some, for proxies.
-    pair = list(tee(chain.from_iterable(map(gc.get_objects, generations))))
-    return list(compress(pair.pop(), map(Tensor.__subclasscheck__, map(type, pair.pop()))))
+    # It is one call in C, since another thread fails if it runs while the objects are held and finds its new tuple
+    # shared. `isinstance` would run Python for proxies. The list holds its own iterators, so it is emptied at the end.
+    held: list[Any] = []
+    fill: Iterable[Any] = filter(None, map(held.extend, map(gc.get_objects, generations)))
+    found = compress(held, map(Tensor.__subclasscheck__, map(type, held)))
+    return list(chain(fill, found, filter(None, map(list.clear, [held]))))

@@ -7,17 +7,11 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from sparkgap.core.trees import tensors_in
-from sparkgap.replay.capture import effects
-from sparkgap.replay.capture.effects import Call
-from sparkgap.replay.capture.policy import StandIn
-from sparkgap.replay.function import FunctionStep, LoopPolicy
-from sparkgap.report.record import Report, Unreplayable
+from sparkgap.report.record import Report
 
-from ..namespace import Fabric
-from ..private import wrappers
+from .function import FunctionStep
 from .steps import FabricSteps
 from .xla import SingleDeviceXLAStrategy
 
@@ -33,7 +27,7 @@ class ReplayedStep(Generic[_P, _T]):
         functools.update_wrapper(self, function)
         self._function = function
         self._steps: FabricSteps | None = None
-        self._step: _FabricStep | None = None
+        self._step: FunctionStep | None = None
         self._own_strategy: SingleDeviceXLAStrategy | None = None
 
     def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _T:
@@ -41,7 +35,7 @@ class ReplayedStep(Generic[_P, _T]):
         if steps is None or steps.is_in_step:
             return self._function(*args, **kwargs)
         if self._step is None or steps is not self._steps:
-            self._steps, self._step = steps, _FabricStep(steps, self._function)
+            self._steps, self._step = steps, FunctionStep(steps.session, self._function)
         with steps.whole_step():
             return self._step(*args, **kwargs)
 
@@ -79,41 +73,3 @@ def replay(step_function: Callable[_P, _T]) -> ReplayedStep[_P, _T]:
             f"replay() takes a function, and got {step_function!r}. Write replay(step), not replay(step())."
         )
     return ReplayedStep(step_function)
-
-
-class _FabricPolicy(LoopPolicy):
-    def attribute(self, owner: Any, name: str) -> StandIn | None:
-        if isinstance(owner, Fabric):
-            stand_ins: dict[str, StandIn] = {
-                "backward": effects.store_later,
-                "clip_gradients": effects.measure_later,
-                **dict.fromkeys(("log", "log_dict", "print"), effects.tell_later),
-            }
-            return stand_ins.get(name)
-        if isinstance(owner, wrappers.FabricModule) and name == "forward":
-            return wrappers.forward_without_hooks
-        return super().attribute(owner, name)
-
-    def call(self, callee: Any) -> StandIn | None:
-        if isinstance(callee, wrappers.FabricModule):
-            return wrappers.forward_without_hooks
-        return super().call(callee)
-
-
-class _FabricStep(FunctionStep):
-    def __init__(self, steps: FabricSteps, function: Callable[..., Any]) -> None:
-        super().__init__(steps.session, function, _FabricPolicy())
-
-    def _loss_of(self, call: Call) -> Any:
-        if not (isinstance(call.owner, Fabric) and call.name == "backward"):
-            return super()._loss_of(call)
-        if len(call.args) != 1 or call.kwargs.keys() - {"model"}:
-            raise Unreplayable("passes arguments to backward()")
-        return call.args[0]
-
-    def _optimizer_of(self, call: Call) -> Optimizer | None:
-        optimizer = super()._optimizer_of(call)
-        return optimizer and wrappers.unwrapped_optimizer(optimizer)
-
-    def _runs_on_host(self, call: Call) -> bool:
-        return (isinstance(call.owner, Fabric) and call.name in ("log", "log_dict")) or super()._runs_on_host(call)

@@ -20,6 +20,7 @@ from ..namespace import FOR_FABRIC, FabricPrecision, FabricStrategy, fabric
 from ..private import wrappers
 from ..run import Run
 from ..strategy import DeviceStrategy
+from ..topology.mesh import Mesh
 from .plain import PlainSteps
 
 
@@ -85,13 +86,11 @@ class LoopStrategy(DeviceStrategy, FabricStrategy):
 
     @override
     def process_dataloader(self, dataloader: Any) -> Any:
-        if not self._topology.hosts:
+        if not isinstance(mesh := self._topology, Mesh):
             return dataloader
         engine = self._start().engine
         return Uploading(
-            self._topology.loader(dataloader, engine, may_split=True, may_upload=True, is_training=True),
-            engine,
-            self._topology,
+            mesh.loader(dataloader, engine, may_split=True, may_upload=True, is_training=True), engine, mesh
         )
 
     @override

@@ -50,10 +50,6 @@ class Topology(ABC):
         """Prepare an optimizer's saved state for `load_state_dict`."""
         return saved
 
-    def loader(self, loader: Any, engine: Any, may_split: bool, may_upload: bool, is_training: bool) -> Any:
-        """Return a loader of the batches that this process steps on."""
-        return loader
-
     def specs_of_batch(self, tensors: Sequence[Tensor]) -> Sequence[Spec]:
         return ()
 

@@ -9,6 +9,7 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 from typing_extensions import override
 
+from sparkgap.backends import xla
 from sparkgap.cluster import sharding as shardings
 from sparkgap.cluster.hosts import Hosts, global_batches
 from sparkgap.cluster.sharding import DATA, Sharding
@@ -67,7 +68,7 @@ class Mesh(Topology):
             f"sparkgap: using {devices} XLA device(s) ({backend.kind()}) on {hosts.count} host(s), "
             f"with sharding={strategy.sharding!r} and the mesh {plan.mesh}"
         )
-        return backend.start_mesh(plan.mesh)
+        return xla.library().start_mesh(plan.mesh)
 
     @override
     def place(self, module: Module, engine: Any) -> None:
@@ -81,8 +82,8 @@ class Mesh(Topology):
     def loadable(self, saved: Any, optimizer: Any, engine: Engine) -> Any:
         return placement.saved_state_to_device(saved, optimizer, engine)
 
-    @override
     def loader(self, loader: Any, engine: MeshEngine, may_split: bool, may_upload: bool, is_training: bool) -> Any:
+        """Return a loader of global batches."""
         factor = self.hosts.count if self._strategy.split_batches else self._plan.devices
         if is_training and not self._has_named_batch:
             self._has_named_batch = True

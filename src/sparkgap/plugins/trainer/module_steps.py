@@ -38,7 +38,9 @@ class _ModulePolicy(Policy):
 
 
 class ModuleStep(Step):
-    """`self.log` gets host values, all of a step's in one transfer."""
+    """`self.log` gets host values, all of a step's in one transfer. As it stands, it runs a step of evaluation."""
+
+    _may_train = False
 
     def __init__(
         self, session: Session, trainer: Trainer, name: str, context: Callable[[], AbstractContextManager[Any]]
@@ -90,16 +92,6 @@ class ModuleStep(Step):
     def _end_traced(self) -> None:
         super()._end_traced()
         logged.fetch_step_values(self._trainer, self._engine.download)
-
-
-class EvaluationStep(ModuleStep):
-    """Runs the batches of validation, test or predict."""
-
-    def _trace(self, step: Callable[[], Any]) -> Any:
-        output = step()
-        self._watch.count(replayed=False, trains=False)
-        self._end_traced()
-        return output
 
 
 def _has_stock(module: LightningModule, name: str) -> bool:

@@ -19,13 +19,12 @@ class PlainSteps:
 
     def __init__(self, run: Run, trainer: Trainer, compile: Callable[[Any], Any] | None = None) -> None:
         self._run, self._trainer, self._compile = run, trainer, compile
+        self.training: Any = self
+        """What has the methods from `start_batch` to `end_batch`."""
         self._compiled: dict[str, dict[str, Any]] = {}
 
     def upload(self, batch: Any, dataloader_idx: int, stock: Stock) -> Any:
         return stock()
-
-    def start_batch(self) -> None:
-        """A training batch begins."""
 
     def step(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], stock: Stock) -> Any:
         """Run the module's method `name`."""
@@ -42,6 +41,9 @@ class PlainSteps:
         if output is None or name != "training_step":
             self._run.engine.flush()
         return output
+
+    def start_batch(self) -> None:
+        """A training batch begins."""
 
     def backward(self, loss: Tensor, stock: Stock) -> Tensor:
         loss = stock()

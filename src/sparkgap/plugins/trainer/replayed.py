@@ -1,13 +1,10 @@
 """The Trainer's steps on an engine that replays."""
 
 import copy
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 from unittest import mock
 
-from torch import Tensor
-from torch.optim import Optimizer
 from typing_extensions import override
 from wrapt import ObjectProxy
 
@@ -18,7 +15,7 @@ from ..namespace import Trainer, rank_zero_info
 from ..private import loaders
 from ..run import Run
 from . import hooks, progress
-from .module_steps import EvaluationStep
+from .module_steps import ModuleStep
 from .plain import PlainSteps, Stock
 from .training import TrainingStep
 
@@ -37,49 +34,33 @@ class ReplayedSteps(PlainSteps):
         self._session, self._watch = run.session, run.session.watch
         self._watch.show_compiling = partial(progress.showing_compile, trainer)
         run.cleanup.enter_context(mock.patch.object(trainer, "profiler", _TimingFetches(trainer.profiler, self._watch)))  # type: ignore[attr-defined]
-        self._evaluations: dict[str, EvaluationStep] = {}
+        self._evaluations: dict[str, ModuleStep] = {}
         if trainer.state.fn == "fit":
-            self._training = run.cleanup.enter_context(TrainingStep(run.session, trainer, front_end).attached())
+            self.training = run.cleanup.enter_context(TrainingStep(run.session, trainer, front_end).attached())
 
     @override
     def upload(self, batch: Any, dataloader_idx: int, stock: Stock) -> Any:
         trainer, engine, topology, uploaded = self._trainer, self._run.engine, self._run.topology, None
         if not hooks.batch_transfer(trainer):
-            uploaded = upload_batch(batch, self._training.upload if trainer.training else engine.upload, topology)
+            uploaded = upload_batch(batch, self.training.upload if trainer.training else engine.upload, topology)
         if trainer.training:
-            self._training.after_upload()
+            self.training.after_upload()
         if uploaded is None:
             return topology.spread(stock(), engine)
         return loaders.after_batch_transfer(trainer.lightning_module, uploaded, dataloader_idx)
 
     @override
-    def start_batch(self) -> None:
-        self._training.start_batch()
-
-    @override
     def step(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], stock: Stock) -> Any:
         if name == "training_step":
-            return self._training.run(args, kwargs, stock) if self._trainer.state.fn == "fit" else stock()
+            return self.training.run(args, kwargs, stock) if self._trainer.state.fn == "fit" else stock()
         if name not in self._evaluations:
             context = getattr(self._trainer.precision_plugin, _CONTEXTS[name])
-            self._evaluations[name] = EvaluationStep(self._session, self._trainer, name, context)
+            self._evaluations[name] = ModuleStep(self._session, self._trainer, name, context)
             self._run.cleanup.callback(self._evaluations[name].release)
         try:
             return self._evaluations[name].run(args, kwargs, stock)
         finally:
             self._session.interrupt.release()
-
-    @override
-    def backward(self, loss: Tensor, stock: Stock) -> Tensor:
-        return self._training.backward(loss, stock)
-
-    @override
-    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], stock: Stock, options: Any) -> Any:
-        return self._training.optimizer_step(optimizer, closure, stock, options)
-
-    @override
-    def end_batch(self, next_is_batch: Callable[[], bool]) -> None:
-        self._training.end_batch(next_is_batch)
 
     @override
     def end_training(self) -> None:

@@ -11,11 +11,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from sparkgap.engines.base import DeviceLost
 from sparkgap.state import agreement, optimizer_state, placement, random_state
 
 from ..namespace import FOR_TRAINER, Precision, SIGTERMException, Strategy, Trainer, pytorch, reset_seed
 from ..private import loaders, loops
 from ..strategy import DeviceStrategy
+from ..topology.mesh import Mesh
 from . import fit, hooks
 from .plain import PlainSteps
 
@@ -74,6 +76,9 @@ class TrainerStrategy(DeviceStrategy, Strategy):
                 with self._run.blaming("work for the move to the host"):
                     placement.to_host(self.lightning_module, self.optimizers, self._run.engine)
             super().teardown()
+        except DeviceLost:
+            self.checkpoint_io.teardown()  # A wrapper may still be writing.
+            raise
         finally:
             self._stop()
 
@@ -91,11 +96,11 @@ class TrainerStrategy(DeviceStrategy, Strategy):
 
     @override
     def process_dataloader(self, dataloader: object) -> object:
-        if not self._topology.hosts or self.lightning_module is None:
+        if not isinstance(mesh := self._topology, Mesh) or self.lightning_module is None:
             return dataloader
         trainer, engine = self.lightning_module.trainer, self._start().engine
         options = (loaders.splits_loaders(trainer), not hooks.before_transfer(trainer), trainer.training)
-        return loaders.noting_indices(dataloader, lambda loader: self._topology.loader(loader, engine, *options))
+        return loaders.noting_indices(dataloader, lambda loader: mesh.loader(loader, engine, *options))
 
     @override
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
@@ -110,7 +115,7 @@ class TrainerStrategy(DeviceStrategy, Strategy):
     @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         if self._steps:
-            self._steps.start_batch()
+            self._steps.training.start_batch()
 
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -131,13 +136,13 @@ class TrainerStrategy(DeviceStrategy, Strategy):
     @override
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
         stock = partial(super().backward, closure_loss, optimizer, *args, **kwargs)
-        return self._steps.backward(closure_loss, stock) if self._steps else stock()
+        return self._steps.training.backward(closure_loss, stock) if self._steps else stock()
 
     @override
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
         stock = partial(super().optimizer_step, model=model)
         return (
-            self._steps.optimizer_step(optimizer, closure, stock, kwargs)
+            self._steps.training.optimizer_step(optimizer, closure, stock, kwargs)
             if self._steps
             else stock(optimizer, closure, **kwargs)
         )
@@ -198,7 +203,7 @@ class TrainerStrategy(DeviceStrategy, Strategy):
     def _end_batch(self, next_is_batch: Callable[[], bool]) -> None:
         assert self._fit and self._steps
         trainer = self._fit.trainer
-        self._steps.end_batch(next_is_batch)
+        self._steps.training.end_batch(next_is_batch)
         if trainer.world_size > 1:
             if self._topology.hosts:  # One that went on alone would wait in a program for ever.
                 trainer.should_stop = self.reduce_boolean_decision(trainer.should_stop, all=False)

@@ -1,6 +1,6 @@
-"""Gradient clipping with the CPU's arithmetic. torch_xla replaces torch's with a version that ignores NaN."""
+"""Gradient clipping within a step's program, with the CPU's arithmetic."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -18,9 +18,3 @@ class Clipping(NamedTuple):
         factor = self.limit / (norm + 1e-6)
         factor = torch.where(factor > 1, 1.0, factor)
         return [(grad * factor).to(grad.dtype) for grad in grads]
-
-    @torch.no_grad()
-    def in_place(self, parameters: Iterable[Tensor]) -> None:
-        grads = [parameter.grad for parameter in parameters if parameter.grad is not None]
-        for grad, clipped in zip(grads, self(grads), strict=True):
-            grad.copy_(clipped)

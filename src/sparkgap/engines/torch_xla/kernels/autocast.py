@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparkgap.core import torch_operators
+from sparkgap.core import torch_operators, trees
 from sparkgap.core.torch_operators import Operator
 
 _PRODUCTS = (
@@ -36,5 +36,5 @@ def _cast(operator: Operator, is_product: bool, /, *args: Any, **kwargs: Any) ->
         return x.to(dtype) if not x.is_cpu and x.is_floating_point() and x.dtype != torch.float64 else x
 
     with torch.autocast("xla", enabled=False):
-        args, kwargs = torch_operators.map_tensors(cast, (args, kwargs))
+        args, kwargs = trees.map_tensors((args, kwargs), cast)
         return operator(*args, **kwargs)

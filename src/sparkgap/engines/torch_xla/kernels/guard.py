@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sparkgap.core import torch_operators, torch_private
+from sparkgap.core import torch_operators, torch_private, trees
 from sparkgap.engines import expectations, host
 from sparkgap.engines.expectations import Layout
 from sparkgap.engines.torch_xla.kernels import domains, tables
@@ -143,7 +143,7 @@ class _Guard:
         """torch_xla's result often has the first operand's dtype, so `where(c, integers, floats)` loses fractions."""
         cast: Callable[[Tensor], Tensor] = lambda tensor: tensor.to(dtype)  # noqa: E731
         masks = torch_operators.tensor_parameters(self.operator).keys() - self._operands
-        return tuple(each if i in masks else torch_operators.map_tensors(cast, each) for i, each in enumerate(args))
+        return tuple(each if i in masks else trees.map_tensors(each, cast) for i, each in enumerate(args))
 
     def _refuse_mixed_devices(self, args: tuple[Any, ...], error: Exception) -> None:
         for tensor in _tensors(args):
@@ -156,7 +156,7 @@ class _Guard:
 
 
 def _tensors(args: tuple[Any, ...]) -> list[Tensor]:
-    return [leaf for leaf in torch_private.tree_leaves(args) if isinstance(leaf, Tensor)]
+    return trees.tensors_in(args)
 
 
 def _widened(value: Any) -> Any:

@@ -19,7 +19,15 @@ from sparkgap.replay.session import Session
 from sparkgap.replay.step import Intent, Step
 from sparkgap.report.record import Unreplayable
 
+from ..namespace import Fabric
+from ..private import wrappers
+
 _OUTSIDE = "Do that before or after the call of the step function."
+_OF_FABRIC: dict[str, StandIn] = {
+    "backward": effects.store_later,
+    "clip_gradients": effects.measure_later,
+    **dict.fromkeys(("log", "log_dict", "print"), effects.tell_later),
+}
 
 
 class LoopPolicy(Policy):
@@ -29,6 +37,10 @@ class LoopPolicy(Policy):
         self._optimizers: dict[int, Any] = {}
 
     def attribute(self, owner: Any, name: str) -> StandIn | None:
+        if isinstance(owner, Fabric):
+            return _OF_FABRIC.get(name)
+        if isinstance(owner, wrappers.FabricModule) and name == "forward":
+            return wrappers.forward_without_hooks
         if owner is Tensor and name == "grad":
             raise Unreplayable("reads a gradient", remedy=_OUTSIDE)
         if (owner is Tensor and name == "backward") or (isinstance(owner, Module) and name == "zero_grad"):
@@ -47,6 +59,8 @@ class LoopPolicy(Policy):
         return super().attribute(owner, name)
 
     def call(self, callee: Any) -> StandIn | None:
+        if isinstance(callee, wrappers.FabricModule):
+            return wrappers.forward_without_hooks
         if callee is torch.nn.utils.clip_grad_norm_ or callee is torch.nn.utils.clip_grad_value_:
             return effects.measure_later
         return super().call(callee)
@@ -63,9 +77,9 @@ class LoopPolicy(Policy):
 class FunctionStep(Step):
     """Forward and backward are one program. The update joins them if the step's next call is the optimizer's."""
 
-    def __init__(self, session: Session, function: Callable[..., Any], policy: LoopPolicy) -> None:
+    def __init__(self, session: Session, function: Callable[..., Any]) -> None:
         self.function = function
-        super().__init__(session, self, "function", policy)
+        super().__init__(session, self, "function", LoopPolicy())
         self._outcome: Outcome | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -77,15 +91,21 @@ class FunctionStep(Step):
 
     def _loss_of(self, call: Call) -> Any:
         """The tensor that a call differentiates, or None if it is no backward pass."""
-        if not isinstance(call.owner, Tensor):
+        is_fabrics = isinstance(call.owner, Fabric) and call.name == "backward"
+        if not is_fabrics and not isinstance(call.owner, Tensor):
             return None
-        if call.args or call.kwargs:
+        operands = call.args if is_fabrics else (call.owner, *call.args)
+        if len(operands) != 1 or call.kwargs.keys() - {"model"}:
             raise Unreplayable("passes arguments to backward()")
-        return call.owner
+        return operands[0]
 
     def _optimizer_of(self, call: Call) -> Optimizer | None:
         """The optimizer whose own `step` a call stands for, if nothing else goes with it."""
-        return call.owner if call.name == "step" and isinstance(call.owner, Optimizer) else None
+        is_step = call.name == "step" and isinstance(call.owner, Optimizer)
+        return wrappers.unwrapped_optimizer(call.owner) if is_step else None
+
+    def _runs_on_host(self, call: Call) -> bool:
+        return (isinstance(call.owner, Fabric) and call.name in ("log", "log_dict")) or super()._runs_on_host(call)
 
     def _intent(self, recording: Recording) -> Intent:
         calls = recording.calls
@@ -133,9 +153,3 @@ class FunctionStep(Step):
             self._session.updater.step(optimizer, True, self._note_update)
         outcome.has_updated = False
         return None
-
-    def _trace(self, step: Callable[[], Any]) -> Any:
-        output = step()
-        self._end_traced()
-        self._watch.count(replayed=False, trains=torch.is_grad_enabled())
-        return output
