@@ -43,14 +43,15 @@ def _reduce(stock: Stock, x: Tensor, dim: Sequence[int] | None = None, *options:
 
 
 def _vector_norm(stock: Stock, x: Tensor, order: float = 2, *options: Any, **named: Any) -> Tensor:
-    return _reduce(lambda _, *rest: stock(x, order, *rest, **named), x, *options)
+    kernel = stock if math.isfinite(order) else partial(_norm, stock)
+    return _reduce(lambda _, *rest: kernel(x, order, *rest, **named), x, *options)
 
 
 def _norm(stock: Stock, x: Tensor, p: float | None = 2, *where: Any, **named: Any) -> Tensor:
     """torch_xla's infinity norm is always 1."""
     if p is None or math.isfinite(p):
         return stock(x, p, *where, **named)
-    return _reduce(torch.amax if p > 0 else torch.amin, x.to(named.get("dtype", x.dtype)).abs(), *where)
+    return _reduce(torch.amax if p > 0 else torch.amin, x.to(named.get("dtype") or x.dtype).abs(), *where)
 
 
 def _divide(stock: Stock, x: Tensor | float, y: Tensor | float) -> Tensor:

@@ -79,7 +79,7 @@ GUARDED_ABOVE_AUTOGRAD = (
     *("max_pool1d", "linalg_svdvals"),
     # Functionalization lets wrong arguments pass, or fails on right ones.
     *GROWING_IN_PLACE,
-    *("addbmm_", "addr_", "masked_scatter_", "nan_to_num_", "polygamma_", *_WRONG_WHEN_FUNCTIONAL),
+    *("addbmm_", "addr_", "logit_", "masked_scatter_", "nan_to_num_", "polygamma_", *_WRONG_WHEN_FUNCTIONAL),
     *(f"{name}.out" for name in ("amax", "amin", "aminmax", "complex", "gather", "multinomial")),
     # Only the user's own calls of these come this way.
     *("t_copy", "transpose_copy.int", "split_with_sizes_copy", "slice_scatter"),
