@@ -1,4 +1,4 @@
-"""Every private name of torch that sparkgap uses, but for Dynamo's. tests/test_contracts.py pins their behaviour."""
+"""Every private name of torch that sparkgap uses, but for Dynamo's. tests/contracts pins their behaviour."""
 
 import copy
 import inspect

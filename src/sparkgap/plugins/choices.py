@@ -38,7 +38,7 @@ class Choices:
         chip = catalogue.attached_chip()  # Where there is none, this keeps Lightning's own probe off the metadata host.
         strategy, accelerator = flags["strategy"], flags["accelerator"]
         name = strategy.lower() if isinstance(strategy, str) else ""
-        if accelerator == "auto" and (name or strategy.accelerator is None):
+        if accelerator == "auto" and getattr(strategy, "accelerator", None) is None:
             accelerator = catalogue.meaning_of_auto
             flags["accelerator"] = accelerator = (
                 self._accelerator_for(name, chip) if accelerator == "auto" else accelerator

@@ -1,4 +1,4 @@
-"""Every private name of TorchDynamo that sparkgap uses. tests/test_contracts.py pins their behaviour.
+"""Every private name of TorchDynamo that sparkgap uses. tests/contracts pins their behaviour.
 
 Dynamo turns a method into a graph of tensor operations, guards every Python value that the method read, and
 generates code that repeats its Python side effects. A call whose guards hold may therefore reuse the graph.
