@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from sparkgap.backends.base import Backend
-from sparkgap.engines.base import Memory
 from sparkgap.engines.eager import EagerEngine
 
 
@@ -121,9 +120,6 @@ class EagerBackend(Backend):
     @abstractmethod
     def join(self, job: Job, rank: int, local_rank: int, unit: int | None) -> int | None:
         """Tell the vendor this process's place, and return the unit to start. `unit` is the one that the user named."""
-
-    @abstractmethod
-    def memory(self, device: torch.device) -> Memory: ...
 
     @abstractmethod
     def stats(self) -> dict[str, Any]:

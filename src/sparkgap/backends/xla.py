@@ -78,10 +78,6 @@ class XLABackend(Backend):
     def _count(self) -> int:
         return library().count()
 
-    def chips(self) -> int:
-        """Count the TPU chips that this process may use."""
-        return library().chips()
-
     def kind(self) -> str:
         return library().kind()
 
@@ -111,9 +107,6 @@ class XLABackend(Backend):
         self.require()
         return library().memory(device) or (None if self.is_chip() else _host_memory())
 
-    def compiles(self) -> int:
-        return library().compiles()
-
 
 class TPUBackend(XLABackend):
     """XLA on TPU chips, and on nothing else."""
@@ -122,7 +115,7 @@ class TPUBackend(XLABackend):
 
     def require(self) -> None:
         super().require()
-        if not self.chips():
+        if not library().chips():
             raise RuntimeError("No TPU chip is attached to this host. Use XLAAccelerator to train without one.")
         library().require_tpu_selected()
 

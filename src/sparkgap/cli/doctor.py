@@ -8,7 +8,7 @@ import re
 from importlib import metadata
 
 from sparkgap.backends import catalogue
-from sparkgap.backends.xla import XLABackend
+from sparkgap.backends.xla import XLABackend, library
 from sparkgap.cli import checks, devices, output
 
 _PACKAGES = ("sparkgap", "lightning", "pytorch-lightning", "torch", "torchmetrics", "numpy")
@@ -49,7 +49,7 @@ def _check_all_xla_devices() -> list[checks.Result]:
         best.require()
     except RuntimeError:  # The survey says why.
         return []
-    return [checks.on_all_devices(best.count(), best.chips())]
+    return [checks.on_all_devices(best.count(), library().chips())]
 
 
 def _versions() -> list[str]:

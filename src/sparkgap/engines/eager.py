@@ -1,7 +1,7 @@
 """The engine for a device that torch drives itself, operator by operator."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,16 +9,9 @@ from torch import Tensor
 from sparkgap.engines.base import Engine, Layout
 
 
-class Vendor(Protocol):
-    """What torch cannot do for every device."""
-
-    def flush(self) -> None: ...
-    def random_state(self) -> Tensor: ...
-    def set_random_state(self, state: Tensor) -> None: ...
-
-
 class EagerEngine(Engine):
-    def __init__(self, device: torch.device, vendor: Vendor) -> None:
+    def __init__(self, device: torch.device, vendor: Any) -> None:
+        """`vendor` has what torch cannot do for every device: `flush`, `random_state` and `set_random_state`."""
         self.device, self._vendor = device, vendor
 
     def upload(self, tensors: Sequence[Tensor], layouts: Sequence[Layout] = ()) -> list[Tensor]:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from typing_extensions import override
 
-from sparkgap.backends import catalogue
+from sparkgap.backends import catalogue, xla
 
 from .devices import parse_devices, parse_units
 from .namespace import (
@@ -116,7 +116,7 @@ class XLAAccelerator(DeviceAccelerator):
             outcome = ", so these are the host's" if memory else " in this run, so the statistics have none"
             rank_zero_warn(f"XLA's {self.backend.kind()} backend keeps no memory figures{outcome}.")
         figures = {**memory.figures(), "host memory figures": int(memory.of_host)} if memory else {}
-        return {**figures, "compile count": self.backend.compiles()}
+        return {**figures, "compile count": xla.library().compiles()}
 
     @classmethod
     @override

@@ -1,12 +1,10 @@
 """The Fabric strategies for XLA devices. Their arguments are the Trainer's, with `precision` for the plug-in."""
 
-from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
-import torch
-
+from .. import arguments
 from ..accelerator import XLAAccelerator
-from ..namespace import CheckpointIO, FabricAccelerator, FabricParallelStrategy, FabricSingleDeviceStrategy
+from ..namespace import FabricParallelStrategy, FabricSingleDeviceStrategy
 from ..topology.mesh import Mesh, host_count, host_index
 from ..topology.single import OneOfHost
 from .precision import XLAPrecision
@@ -18,17 +16,7 @@ class SingleDeviceXLAStrategy(LoopStrategy, FabricSingleDeviceStrategy):
 
     strategy_name, _topology_class = "single_xla", OneOfHost
     accelerator_class, _precision_class = XLAAccelerator, XLAPrecision
-
-    def __init__(
-        self,
-        device: int | str | torch.device | None = None,
-        accelerator: FabricAccelerator | None = None,
-        checkpoint_io: CheckpointIO | None = None,
-        precision: Any = None,
-        debug: bool = False,
-        replay: bool | Literal["require"] = True,
-    ) -> None:
-        super().__init__(accelerator, checkpoint_io, precision, {"debug": debug, "replay": replay}, device=device)
+    __init__ = arguments.for_fabric(arguments.on_one_of_host)
 
 
 class XLAStrategy(LoopStrategy, FabricParallelStrategy):
@@ -40,20 +28,4 @@ class XLAStrategy(LoopStrategy, FabricParallelStrategy):
     # Otherwise Lightning would add a sampler that repeats samples to make the hosts' parts equal.
     is_distributed = False
     distributed_sampler_kwargs: Any = None
-
-    def __init__(
-        self,
-        sharding: Literal["data", "fsdp"] = "data",
-        split_batches: bool = False,
-        mesh: dict[str, int] | None = None,
-        rules: dict[str, Sequence[Any]] | None = None,
-        replay: bool | Literal["require"] = True,
-        state_dict_type: Literal["full", "sharded"] = "full",
-        accelerator: FabricAccelerator | None = None,
-        checkpoint_io: CheckpointIO | None = None,
-        precision: Any = None,
-        debug: bool = False,
-    ) -> None:
-        layout = {"sharding": sharding, "split_batches": split_batches, "mesh": mesh, "rules": rules}
-        options = {"debug": debug, "replay": replay, "state_dict_type": state_dict_type, **layout}
-        super().__init__(accelerator, checkpoint_io, precision, options)
+    __init__ = arguments.for_fabric(arguments.on_mesh)
