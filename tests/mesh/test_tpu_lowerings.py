@@ -19,7 +19,7 @@ def test_with_a_tpus_lowerings_indexing_and_resizing_give_the_cpus_results():
         backend = sparkgap.XLAAccelerator.backend
         backend.join_hosts()
         os.environ["PJRT_DEVICE"] = "TPU"
-        runtime = backend.start_mesh({"data": 4}, lambda shape: ())
+        runtime = sparkgap.backends.xla.library().start_mesh({"data": 4})
         assert "XLA_DENSE_SCATTER_FACTOR" not in os.environ
 
         cases = [case for cases in checks._OPERATORS.values() for case in cases] + [
@@ -47,4 +47,4 @@ def test_a_process_that_has_settled_on_the_dense_scatter_is_refused(monkeypatch)
     zeros, index = torch.zeros(3, device="xla"), torch.tensor([1, 1]).to("xla")
     assert zeros.scatter(0, index, 7.0).tolist() == [0, 14, 0]
     with pytest.raises(RuntimeError, match=r"adds up values at repeated indices.*XLA_DENSE_SCATTER_FACTOR=0"):
-        backend.start_mesh({"data": 4}, lambda shape: ())
+        sparkgap.backends.xla.library().start_mesh({"data": 4})

@@ -1,1 +1,1 @@
-"""Devices. Vendor libraries are imported in this package and nowhere else."""
+"""Which devices exist, and how to claim one."""

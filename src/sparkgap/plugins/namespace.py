@@ -36,7 +36,6 @@ TRAINER_REGISTRIES = (pytorch.accelerators.AcceleratorRegistry, pytorch.strategi
 CheckpointIO = fabric.plugins.CheckpointIO
 ClusterEnvironment = fabric.plugins.ClusterEnvironment
 Fabric = fabric.Fabric
-FabricAccelerator = fabric.accelerators.Accelerator
 FabricDDPStrategy = fabric.strategies.DDPStrategy
 FabricParallelStrategy = fabric.strategies.ParallelStrategy
 FabricPrecision = fabric.plugins.Precision
