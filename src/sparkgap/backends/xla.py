@@ -12,7 +12,7 @@ from sparkgap.backends.base import Backend
 from sparkgap.cluster.hosts import Hosts
 from sparkgap.core.exclusive import OneThread
 from sparkgap.engines.base import Memory, MeshEngine, ReplayEngine
-from sparkgap.engines.held import Held
+from sparkgap.engines.exported import Held
 from sparkgap.engines.torch_xla import loader
 
 _PASSES = {"highest": "6 bfloat16 passes", "high": "3 bfloat16 passes", "medium": "1 bfloat16 pass"}

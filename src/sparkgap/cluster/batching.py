@@ -32,6 +32,10 @@ def has_batch_sampler(loader: Any) -> bool:
     return isinstance(loader, DataLoader) and loader.batch_sampler is not None
 
 
+def sampler_of(loader: Any) -> Any:
+    return getattr(getattr(loader, "batch_sampler", None), "sampler", getattr(loader, "sampler", None))
+
+
 def length_of(loader: Any) -> int | None:
     try:
         return len(loader) if isinstance(loader, Sized) else None

@@ -82,7 +82,7 @@ PartUpload = Callable[[Sequence[Tensor]], list[Tensor] | None]
 
 def global_batches(loader: Any, factor: int, hosts: Hosts, upload: PartUpload, may_split: bool) -> Any:
     """Return a loader of global batches, each of `factor` loader batches. It reads only this host's part of them."""
-    sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", getattr(loader, "sampler", None))
+    sampler = batching.sampler_of(loader)
     is_split = isinstance(sampler, DistributedSampler)
     if isinstance(sampler, DistributedSampler) and sampler.num_replicas != hosts.count:
         raise ValueError(

@@ -101,8 +101,7 @@ def increment(counters: list[Tensor]) -> None:
     torch._foreach_add_(counters, _ONE, alpha=1.0)
 
 
-@contextmanager
-def on_manual_seed(listener: Callable[[int], None]) -> Iterator[None]:
+def on_manual_seed(listener: Callable[[int], None]) -> AbstractContextManager[Any]:
     """Report each `torch.manual_seed`, just before it takes effect."""
     original = torch.random._seed_custom_device
 
@@ -110,8 +109,7 @@ def on_manual_seed(listener: Callable[[int], None]) -> Iterator[None]:
         original(seed)
         listener(seed)
 
-    with mock.patch.object(torch.random, "_seed_custom_device", seed_devices):
-        yield
+    return mock.patch.object(torch.random, "_seed_custom_device", seed_devices)
 
 
 @contextmanager

@@ -46,8 +46,7 @@ def subject(module: Any, data: Any) -> tuple[torch.nn.Module, Any]:
         raise TypeError(f"Preflight needs a LightningModule, and got a {type(module).__name__}. Wrap the model in one.")
     if data is None:
         raise TypeError("Preflight needs a batch, a DataLoader or a data module, and got None.")
-    state = torch.get_rng_state()
-    try:
+    with torch.random.fork_rng(devices=[]):
         is_loader = isinstance(data, DataLoader) or _is_a(data, "LightningDataModule")
         if _is_a(data, "LightningDataModule"):
             data.prepare_data()
@@ -55,8 +54,6 @@ def subject(module: Any, data: Any) -> tuple[torch.nn.Module, Any]:
             data = data.train_dataloader()
         if is_loader and (data := next(iter(data), None)) is None:
             raise ValueError("The training loader gives no batch. Pass one that has data, or a batch.")
-    finally:
-        torch.set_rng_state(state)
     return module, data
 
 

@@ -1,5 +1,7 @@
-"""What the two child processes are asked, and what they answer. Neither imports the other's libraries."""
+"""A step as preflight's two child processes see it. Neither imports the other's libraries, so torch is not named."""
 
+import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from sparkgap.cluster.spec import Spec
@@ -51,3 +53,17 @@ class Verdict(NamedTuple):
     flops: float = 0.0
     traffic: int = 0
     """The bytes of arguments and results, each of which crosses the memory bus at least once."""
+
+
+class Held(NamedTuple):
+    """A tensor that training keeps on the devices."""
+
+    tensor: Any
+    spec: Spec
+    stays: bool
+    """Whether it takes memory during programs that do not use it."""
+
+
+def bytes_per_chip(tensor: Any, spec: Spec, mesh: Mapping[str, int]) -> int:
+    ways = [math.prod(mesh[axis] for axis in axes) for axes in spec] or [1] * tensor.dim()
+    return math.prod(-(-size // way) for size, way in zip(tensor.shape, ways, strict=True)) * tensor.element_size()

@@ -15,12 +15,8 @@ def parse_devices(devices: Any, available: int, kind: str) -> int | list[int]:
         return available if value == -1 else value
     if isinstance(value, list | tuple) and len(value) == 1 and type(value[0]) is int and 0 <= value[0] < available:
         return list(value)
-    if available == 1:
-        choices = f'1 {kind} device. Pass 1, -1, "auto", or [0]'
-    else:
-        choices = (
-            f'{available} {kind} devices. Pass 1, {available}, -1, "auto", or one index from [0] to [{available - 1}]'
-        )
+    several = f'{available} {kind} devices. Pass 1, {available}, -1, "auto", or one index from [0] to [{available - 1}]'
+    choices = several if available > 1 else f'1 {kind} device. Pass 1, -1, "auto", or [0]'
     raise ValueError(f"devices={devices!r} cannot be used: this host has {choices}.")
 
 

@@ -1,7 +1,6 @@
 """Precision through real dtypes and autocast, with no process-wide switch."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -84,13 +83,8 @@ class DevicePrecision(FabricPrecision):
         return self._dtypes.module_init_context()
 
     @override
-    @contextmanager
-    def forward_context(self) -> Iterator[None]:
-        mixed = self.precision == "bf16-mixed"
+    def forward_context(self) -> AbstractContextManager[Any]:
+        if self.precision != "bf16-mixed":
+            return self._dtypes.forward_context()
         # Autocast's cache would keep a weight's cast across an update in manual optimization.
-        with (
-            torch.autocast(self._backend.device_type, torch.bfloat16, cache_enabled=False)
-            if mixed
-            else self._dtypes.forward_context()
-        ):
-            yield
+        return torch.autocast(self._backend.device_type, torch.bfloat16, cache_enabled=False)

@@ -227,11 +227,7 @@ class Programs:
             raise Unreplayable(f"cannot be compiled ({str(error).partition(chr(10))[0][:200]})") from error
 
     def _step(
-        self,
-        graph: StepGraph,
-        objective: Objective | None,
-        fusion: _Fusion | None,
-        tensors: Sequence[Tensor],
+        self, graph: StepGraph, objective: Objective | None, fusion: _Fusion | None, tensors: Sequence[Tensor]
     ) -> list[Tensor | None]:
         """The function behind a step's program.
 

@@ -173,11 +173,11 @@ class Step:
         self._watch.settle(self._watch.cause if expects_compile else f"{self._name} traced a graph that is new")
 
     def _notice_shapes(self, key: shapes.Signature, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        if key in self._shapes:
+        if key in self._shapes.known:
             return
         names = [*self._parameters[: len(args)], *(f"args[{i}]" for i in range(len(self._parameters), len(args)))]
         described = self._shapes.add(key, {**dict(zip(names, args, strict=True)), **kwargs})
-        is_first = len(self._shapes) == 1
+        is_first = len(self._shapes.known) == 1
         self._watch.cause = f"the first {self._name}" if is_first else f"a new shape in {self._name}: {described}"
         self._expected_compiles = 2 if is_first else 1
         if not self._has_named_shape and (culprit := self._shapes.culprit()):

@@ -24,9 +24,7 @@ def separate_copies(library: torch.library.Library) -> None:
         reads.expect()  # This is the one operation that changes a tensor and keeps its id.
         if source.device.type == target.device.type == "xla":
             source = torch.view_copy(source, source.shape)
-            if (
-                private.runtime.is_spmd()
-            ):  # torch_xla's would mix up the two layouts. This way the target keeps its own.
+            if private.runtime.is_spmd():  # torch_xla's would mix up the two layouts. Here the target keeps its own.
                 return torch.expand_copy(source.to(target.dtype), target.shape)
         elif private.runtime.is_spmd() and target.device.type == "xla":
             target = target.clone()  # The copy leaves work behind, which the runtime notices only by a new tensor.

@@ -14,8 +14,7 @@ from torch_xla.experimental.stablehlo_custom_call import stablehlo_custom_call
 from sparkgap.cluster.spec import Spec
 from sparkgap.core.torch_private import storage_id
 from sparkgap.engines.base import Layout, TensorFunction
-from sparkgap.engines.exported import PIN, Program
-from sparkgap.engines.held import Held, bytes_per_chip
+from sparkgap.engines.exported import PIN, Held, Program, bytes_per_chip
 from sparkgap.engines.torch_xla import bounds, private, program, reads
 from sparkgap.engines.torch_xla.engine import XLAEngine
 

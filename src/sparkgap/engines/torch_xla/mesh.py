@@ -20,11 +20,7 @@ _READABLE_BYTES = 2**22
 class XLAMeshEngine(XLAEngine, MeshEngine):
     """XLA partitions each program, and adds the collectives."""
 
-    def __init__(
-        self,
-        mesh: Mapping[str, int],
-        ordinals: Sequence[Sequence[int]],
-    ) -> None:
+    def __init__(self, mesh: Mapping[str, int], ordinals: Sequence[Sequence[int]]) -> None:
         """`ordinals` lists the devices of each host, in the order of the hosts."""
         super().__init__(0)
         # With each host's devices side by side, a host's rows of a batch are consecutive.

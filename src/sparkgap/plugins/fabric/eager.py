@@ -2,10 +2,7 @@
 
 from .. import arguments
 from ..accelerator import HPUAccelerator, TorchTPUAccelerator
-from ..namespace import (
-    FabricDDPStrategy,
-    FabricSingleDeviceStrategy,
-)
+from ..namespace import FabricDDPStrategy, FabricSingleDeviceStrategy
 from ..topology.processes import Processes
 from ..topology.single import OneUnit
 from .strategy import LoopStrategy

@@ -50,12 +50,8 @@ class XLAPrecision(DevicePrecision):
         if self.precision == "32-true":
             return module(*args, **kwargs)
         args, kwargs = _cast((args, kwargs), torch.bfloat16)
-        if self.precision == "bf16-mixed":
-            with torch.autocast(self._backend.device_type, torch.bfloat16, cache_enabled=False):
-                output = module(*args, **kwargs)
-        else:
-            with self._dtypes.forward_context():
-                output = module(*args, **kwargs)
+        with DevicePrecision.forward_context(self):
+            output = module(*args, **kwargs)
         return _cast(output, torch.get_default_dtype())
 
     def __getstate__(self) -> dict[str, Any]:
@@ -70,8 +66,5 @@ def _cast(value: Any, dtype: torch.dtype) -> Any:
 
 def _join(container: Any, items: trees.Items) -> Any:
     """Dynamo cannot copy a dictionary of another class, such as the output of a Hugging Face model."""
-    return (
-        type(container)(**items)
-        if isinstance(container, dict) and type(container) is not dict
-        else trees.rebuilt(container, items)
-    )
+    is_subclass = isinstance(container, dict) and type(container) is not dict
+    return type(container)(**items) if is_subclass else trees.rebuilt(container, items)

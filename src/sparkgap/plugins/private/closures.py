@@ -2,8 +2,8 @@
 
 import functools
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -37,15 +37,12 @@ class _Result(ClosureResult):
         return result
 
 
-@contextmanager
-def accepting_finished_steps(trainer: Trainer) -> Iterator[None]:
+def accepting_finished_steps(trainer: Trainer) -> AbstractContextManager[Any]:
     """Lightning divides and clones every loss, which would be a second program in each step."""
-    with mock.patch.object(trainer.fit_loop.epoch_loop.automatic_optimization, "output_result_cls", _Result):
-        yield
+    return mock.patch.object(trainer.fit_loop.epoch_loop.automatic_optimization, "output_result_cls", _Result)
 
 
-@contextmanager
-def reading_signature_once(trainer: Trainer) -> Iterator[None]:
+def reading_signature_once(trainer: Trainer) -> AbstractContextManager[Any]:
     """Lightning inspects `training_step` before every batch, to learn whether it takes `batch_idx`."""
     loop = trainer.fit_loop.epoch_loop
     build = loop._build_kwargs
@@ -60,8 +57,7 @@ def reading_signature_once(trainer: Trainer) -> Iterator[None]:
             kwargs["batch_idx"] = batch_idx
         return kwargs
 
-    with mock.patch.object(loop, "_build_kwargs", build_quickly):
-        yield
+    return mock.patch.object(loop, "_build_kwargs", build_quickly)
 
 
 class Stoppable:

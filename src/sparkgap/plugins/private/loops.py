@@ -1,11 +1,13 @@
 """Where the Trainer's loops are, and how to stop and resume them."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Literal
 from unittest import mock
 
 from ..namespace import SIGTERMException, Trainer
+
+_Patch = AbstractContextManager[Any]
 
 
 @contextmanager
@@ -23,8 +25,7 @@ def is_accumulating(trainer: Trainer) -> bool:
     return trainer.fit_loop._should_accumulate()
 
 
-@contextmanager
-def stopping_between_steps(trainer: Trainer, end_batch: Callable[[Callable[[], bool]], None]) -> Iterator[None]:
+def stopping_between_steps(trainer: Trainer, end_batch: Callable[[Callable[[], bool]], None]) -> _Patch:
     """Call `end_batch` once a batch is counted, and make SIGTERM wait for accumulated gradients to be applied.
 
     `end_batch` is given a function that says whether another training batch comes next, with nothing in between.
@@ -40,8 +41,7 @@ def stopping_between_steps(trainer: Trainer, end_batch: Callable[[Callable[[], b
             if not (is_accumulating(trainer) and trainer.lightning_module.automatic_optimization):
                 raise
 
-    with mock.patch.object(loop, "on_advance_end", finish_batch):
-        yield
+    return mock.patch.object(loop, "on_advance_end", finish_batch)
 
 
 @contextmanager
@@ -70,10 +70,7 @@ def position_in_epoch(trainer: Trainer) -> Literal["within", "before_validation"
     return "before_validation" if is_due else "end"
 
 
-@contextmanager
-def starting_next_epoch_afresh(
-    trainer: Trainer, rewind: Callable[[], None], validation_was_due: bool
-) -> Iterator[None]:
+def starting_next_epoch_afresh(trainer: Trainer, rewind: Callable[[], None], validation_was_due: bool) -> _Patch:
     """Call `rewind`, then begin the next epoch of a resumed fit as an unbroken fit would.
 
     Left alone, Lightning keeps an iterator that it made before the fit began, and may skip the epoch's start hooks.
@@ -101,5 +98,4 @@ def starting_next_epoch_afresh(
                 fit_loop._last_train_dl_reload_epoch = (trainer.current_epoch - 1) // interval * interval
         start_epoch()
 
-    with mock.patch.object(fit_loop, "on_advance_start", start_epoch_afresh):
-        yield
+    return mock.patch.object(fit_loop, "on_advance_start", start_epoch_afresh)

@@ -14,8 +14,7 @@ from sparkgap.cluster import batching
 from sparkgap.cluster.sharding import Sharding
 from sparkgap.cluster.spec import Spec
 from sparkgap.engines.base import Engine
-from sparkgap.engines.exported import Refusal, Settings, Step
-from sparkgap.engines.held import Held, bytes_per_chip
+from sparkgap.engines.exported import Held, Refusal, Settings, Step, bytes_per_chip
 from sparkgap.state import placement
 
 from ..namespace import LightningModule, Trainer

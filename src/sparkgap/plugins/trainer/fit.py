@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from sparkgap.cluster.batching import sampler_of
 from sparkgap.engines.base import Engine
 from sparkgap.state import random_state
 
@@ -75,11 +76,6 @@ def capture(trainer: Trainer, engine: Engine | None) -> dict[str, Any]:
 
 def _generators(trainer: Trainer) -> list[torch.Generator]:
     """The generators that the training loaders shuffle with, other than torch's global one."""
-    found = {}
-    for loader in loaders.training_loaders(trainer):
-        sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", getattr(loader, "sampler", None))
-        for owner in (loader, sampler):
-            generator = getattr(owner, "generator", None)
-            if isinstance(generator, torch.Generator):
-                found[id(generator)] = generator
-    return list(found.values())
+    owners = (owner for loader in loaders.training_loaders(trainer) for owner in (loader, sampler_of(loader)))
+    found = (getattr(owner, "generator", None) for owner in owners)
+    return list({id(each): each for each in found if isinstance(each, torch.Generator)}.values())

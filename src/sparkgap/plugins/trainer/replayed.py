@@ -19,12 +19,6 @@ from .module_steps import ModuleStep
 from .plain import PlainSteps, Stock
 from .training import TrainingStep
 
-_CONTEXTS = {
-    "validation_step": "val_step_context",
-    "test_step": "test_step_context",
-    "predict_step": "predict_step_context",
-}
-
 
 class ReplayedSteps(PlainSteps):
     def __init__(self, run: Run, trainer: Trainer, front_end: type) -> None:
@@ -54,7 +48,7 @@ class ReplayedSteps(PlainSteps):
         if name == "training_step":
             return self.training.run(args, kwargs, stock) if self._trainer.state.fn == "fit" else stock()
         if name not in self._evaluations:
-            context = getattr(self._trainer.precision_plugin, _CONTEXTS[name])
+            context = getattr(self._trainer.precision_plugin, f"{name.replace('validation', 'val')}_context")
             self._evaluations[name] = ModuleStep(self._session, self._trainer, name, context)
             self._run.cleanup.callback(self._evaluations[name].release)
         try:

@@ -141,11 +141,9 @@ class TrainerStrategy(DeviceStrategy, Strategy):
     @override
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
         stock = partial(super().optimizer_step, model=model)
-        return (
-            self._steps.training.optimizer_step(optimizer, closure, stock, kwargs)
-            if self._steps
-            else stock(optimizer, closure, **kwargs)
-        )
+        if self._steps is None:
+            return stock(optimizer, closure, **kwargs)
+        return self._steps.training.optimizer_step(optimizer, closure, stock, kwargs)
 
     @override
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:

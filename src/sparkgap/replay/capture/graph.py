@@ -106,9 +106,7 @@ class _Split:
         if not self._is_device(value):
             if value.requires_grad:
                 raise Unreplayable(
-                    "trains a tensor that lives on the host",
-                    _first_use(node),
-                    "Make it an nn.Parameter of the module.",
+                    "trains a tensor that lives on the host", _first_use(node), "Make it an nn.Parameter of the module."
                 )
             return
         if in_batch:
