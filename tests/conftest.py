@@ -60,7 +60,11 @@ def engine(request):
 
     if request.node.get_closest_marker("xla") and not engine_kits.installed():
         pytest.skip("No XLA engine is installed; torch_xla has wheels for Linux x86-64 only")
-    return engine_kits.KITS.get(getattr(request, "param", None))
+    if kit := engine_kits.KITS.get(getattr(request, "param", None)):
+        from sparkgap.backends.xla import library
+
+        library()  # It sets XLA's flags, which is too late once a test has started the runtime by itself.
+    return kit
 
 
 def pytest_collection_modifyitems(config, items):
