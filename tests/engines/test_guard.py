@@ -121,3 +121,9 @@ def test_unsigned_batches_keep_their_dtype(runtime):
 
 def test_an_operator_that_the_device_lacks_takes_a_number(same_on_both):
     same_on_both(lambda x: x.copysign(-2.0), [5])
+
+
+@pytest.mark.parametrize("function", [lambda x: x > -1, lambda x: x == -56, lambda x: x.long() ** 70])
+def test_integers_wrap_around_as_on_the_cpu(runtime, function):
+    x = torch.tensor([200, 3], dtype=torch.uint8)
+    assert_same(function(x.to("xla")), function(x))

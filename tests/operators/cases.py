@@ -155,7 +155,8 @@ def _lengthened(case, x, dim):
     """A sum of 600 like terms shows whether it is kept in bfloat16."""
     times = [1] * x.dim()
     times[dim] = -(-600 // x.shape[dim])
-    if x.numel() * times[dim] <= 40_000:
+    # A recurrent layer would be unrolled 600 times, which takes minutes to compile.
+    if x.numel() * times[dim] <= 40_000 and not isinstance(case.module, torch.nn.RNNBase):
         case = _mapped(case, "", lambda each: each.repeat(times), only=lambda each: each.shape == x.shape)
         case = _mapped(case, "positive", torch.abs, only=lambda each: each.is_floating_point() and each.numel() >= 600)
         case = replace(case, module=case.module and copy.deepcopy(case.module).bfloat16())

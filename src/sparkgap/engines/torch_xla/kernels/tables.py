@@ -131,6 +131,11 @@ def _grows(x: Tensor, *others: Any, **_: Any) -> bool:
     return any(torch.broadcast_shapes(x.shape, each.shape) != x.shape for each in others if isinstance(each, Tensor))
 
 
+def _wraps(x: Tensor, number: Any) -> bool:
+    """The CPU compares bytes with the number modulo 256."""
+    return x.dtype == torch.uint8 and isinstance(number, int) and not 0 <= number < 256
+
+
 ON_HOST: dict[str, Any] = {
     # The signs of vectors are open, and XLA's differ from the CPU's.
     **dict.fromkeys(("_linalg_svd", "_linalg_eigh", "linalg_pinv"), _always),
@@ -148,6 +153,8 @@ ON_HOST: dict[str, Any] = {
     **dict.fromkeys(GROWING_IN_PLACE, _grows),
     "masked_scatter_": lambda x, mask, _: _grows(x, mask),
     "addr_": lambda x, *_, **__: x.dim() != 2,
+    **{f"{name}.Scalar": _wraps for name in ("eq", "ne", "ge", "gt", "le", "lt")},
+    "pow.Tensor_Scalar": lambda x, power: isinstance(power, int) and power >= 64 and not x.is_floating_point(),
     "masked_scatter": lambda x, *_: x.dim() == 0,
     "_cdist_forward": lambda x, y, p, *_: p == 0,
     "_pdist_forward": lambda x, p=2.0: p in (0, math.inf),
