@@ -41,6 +41,18 @@ def test_bfloat16_is_summed_in_float32(runtime):
     assert_same(sums("xla"), sums("cpu"), 1e-3)
 
 
+def test_an_lstm_under_autocast_answers_in_the_lower_precision(runtime):
+    torch.manual_seed(0)
+    lstm, x = nn.LSTM(4, 4, num_layers=2), torch.randn(3, 2, 4)
+    expected, (_, expected_cell) = lstm(x)
+    with torch.autocast("xla", torch.bfloat16):
+        output, (hidden, cell) = lstm.to("xla")(x.to("xla"))
+    assert output.dtype == hidden.dtype == cell.dtype == torch.bfloat16
+    assert_same([output.float(), cell.float()], [expected, expected_cell], 2e-2)
+    output.sum().backward()
+    assert lstm.weight_ih_l0.grad.dtype == torch.float32
+
+
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "autocast"])
 def test_common_layers_need_no_host(runtime, precision):
     dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32

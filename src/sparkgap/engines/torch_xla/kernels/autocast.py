@@ -20,6 +20,7 @@ _PRODUCTS = (
 def autocast_as_on_cpu(library: torch.library.Library) -> None:
     for name, kernel in _differences().items():
         library.impl(name, kernel, "AutocastXLA")
+    library.impl("lstm.input", _lstm, "AutocastXLA")
 
 
 @functools.cache
@@ -38,3 +39,10 @@ def _cast(operator: Operator, is_product: bool, /, *args: Any, **kwargs: Any) ->
     with torch.autocast("xla", enabled=False):
         args, kwargs = trees.map_tensors((args, kwargs), cast)
         return operator(*args, **kwargs)
+
+
+def _lstm(x: Tensor, hidden: list[Tensor], *others: Any) -> tuple[Tensor, ...]:
+    """Without a projection, the CPU runs each layer as one product, so the state too comes in the lower precision."""
+    results = torch_operators.composite(torch.ops.aten.lstm.input)(x, hidden, *others)
+    is_product = x.dtype == torch.float32 and x.numel() and hidden[0].shape == hidden[1].shape
+    return tuple(each.to(torch.get_autocast_dtype("xla")) if is_product else each for each in results)
