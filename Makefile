@@ -1,66 +1,92 @@
 PYTHON ?= python3
-BIN := .venv/bin
-# TorchTPU needs a newer torch than torch_xla allows.
-NEWER := .venv-torch-2.13
+# The engines need different versions of torch, so each has an environment of its own.
+JAX := .venv
+XLA := .venv-xla
+ENGINES := $(JAX) $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),$(XLA))
+# The environment for targets that take one engine. ENGINE=torch_xla chooses the other.
+ONE := $(if $(filter torch_xla,$(ENGINE)),$(XLA),$(JAX))
 # With torch_xla installed, any Trainer() asks the cloud metadata host for a TPU unless both are set.
 NO_METADATA := TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=none
+PARALLEL := -n 2 --dist loadgroup
 
-.PHONY: demo test test-mesh test-operators test-tpu-compiler lint bench bench-memory bench-overlap bench-mesh bench-preflight
+.PHONY: demo test test-mesh test-torch test-operators test-tpu-compiler lint bench
 
-demo: .venv/installed
-	$(BIN)/sparkgap demo
+demo: $(JAX)/installed
+	$(JAX)/bin/sparkgap demo
 
 ifdef ARGS
-test: lint
-	$(NO_METADATA) $(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+test: lint $(ONE)/installed
+	$(NO_METADATA) $(ONE)/bin/pytest $(PARALLEL) $(ARGS)
 else
 test:
-	$(MAKE) -j 2 --output-sync lint newer-torch-hpu newer-torch-torch_tpu
-	$(NO_METADATA) $(BIN)/pytest -n 2 --dist loadgroup
-	$(MAKE) -j 2 --output-sync test-mesh stand-in-hpu stand-in-torch_tpu
+	$(MAKE) -j 2 $(ENGINES:%=%/installed)
+	$(MAKE) -j 2 lint $(ENGINES:%=hpu-in-%) $(ENGINES:%=torch_tpu-in-%) $(ENGINES:%=mesh-in-%)
+	$(MAKE) $(ENGINES:%=suite-in-%)
 	@echo 'Left out: the tests that need libtpu, the TPU compiler. `make test-tpu-compiler` installs it and runs them.'
 endif
 
-test-mesh: .venv/installed
-	$(NO_METADATA) $(BIN)/pytest tests/mesh --mesh
+# What no engine affects runs once.
+suite-in-%: %/installed
+	$(NO_METADATA) $*/bin/pytest $(PARALLEL) $(if $(filter $(XLA),$*),-m 'xla or contract')
 
-test-operators: .venv/installed
-	$(NO_METADATA) $(BIN)/python tests/operators/sweep.py $(ARGS)
-
-test-tpu-compiler: .venv/tpu-compiler
-	$(NO_METADATA) $(BIN)/pytest tests/dry_run --tpu-compiler
+mesh-in-%: %/installed
+	$(NO_METADATA) $*/bin/pytest -q tests/mesh --mesh
 
 # A device cannot be unloaded, so each stand-in has a process of its own.
-stand-in-%: .venv/installed
-	$(NO_METADATA) $(BIN)/pytest tests/conformance --device $* -k 'test_one_device or test_ddp'
+ON_OLD_TORCH = $(if $(filter $(XLA),$*),-k 'test_one_device or test_ddp')
+hpu-in-%: %/installed
+	$(NO_METADATA) $*/bin/pytest -q tests/conformance --device hpu $(ON_OLD_TORCH)
 
-newer-torch-%: $(NEWER)/installed
-	$(NO_METADATA) $(NEWER)/bin/pytest tests/conformance --device $*
+torch_tpu-in-%: %/installed
+	$(NO_METADATA) $*/bin/pytest -q tests/conformance --device torch_tpu $(ON_OLD_TORCH)
 
-lint: .venv/installed
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/lint-imports --no-cache
+test-mesh: mesh-in-$(ONE)
 
-bench: .venv/installed
-	$(NO_METADATA) $(BIN)/python benchmarks/speed.py $(ARGS)
+test-torch: suite-in-.venv-torch-$(VERSION) mesh-in-.venv-torch-$(VERSION)
 
-bench-preflight: .venv/tpu-compiler
-bench-memory bench-overlap bench-mesh bench-preflight: bench-%: .venv/installed
-	$(NO_METADATA) $(BIN)/python benchmarks/$*.py
+test-operators: $(ONE)/installed
+	$(NO_METADATA) $(ONE)/bin/python tests/operators/sweep.py $(ARGS)
 
-.venv/installed: pyproject.toml constraints.txt
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+test-tpu-compiler: $(ONE)/tpu-compiler
+	$(NO_METADATA) $(ONE)/bin/pytest tests/dry_run --tpu-compiler
+
+lint: $(JAX)/installed
+	$(JAX)/bin/ruff check .
+	$(JAX)/bin/ruff format --check .
+	$(JAX)/bin/mypy
+	$(JAX)/bin/lint-imports --no-cache
+
+bench: $(ENGINES:%=%/installed)
+	$(NO_METADATA) $(JAX)/bin/python benchmarks/speed.py $(ARGS)
+
+bench-preflight: $(ONE)/tpu-compiler
+bench-%: $(ONE)/installed
+	$(NO_METADATA) $(ONE)/bin/python benchmarks/$*.py
+
+$(JAX)/installed: pyproject.toml constraints/common.txt constraints/jax.txt
+	test -x $(JAX)/bin/pip || $(PYTHON) -m venv $(JAX)
+	$(JAX)/bin/pip install --quiet --constraint constraints/jax.txt --editable '.[dev-jax]'
 	touch $@
 
-.venv/tpu-compiler: .venv/installed
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,preflight]'
+$(XLA)/installed: pyproject.toml constraints/common.txt constraints/torch_xla.txt
+	test -x $(XLA)/bin/pip || $(PYTHON) -m venv $(XLA)
+	$(XLA)/bin/pip install --quiet --constraint constraints/torch_xla.txt --editable '.[dev]'
 	touch $@
 
-$(NEWER)/installed: pyproject.toml constraints.txt
-	test -x $(NEWER)/bin/pip || $(PYTHON) -m venv $(NEWER)
-	grep -v '^torch[-=]' constraints.txt > $(NEWER)/constraints.txt
-	$(NEWER)/bin/pip install --quiet --constraint $(NEWER)/constraints.txt torch==2.13.0 pytest --editable .
+# It gets the newest jax that its Python allows.
+.PRECIOUS: .venv-torch-%/installed
+.venv-torch-%/installed: pyproject.toml constraints/common.txt
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --constraint constraints/common.txt 'torch==$*' --editable '.[dev-jax]'
+	touch $@
+
+.venv-torch-/installed:
+	$(error Name a version of torch, as in `make test-torch VERSION=2.14.1`)
+
+$(JAX)/tpu-compiler: $(JAX)/installed
+	$(JAX)/bin/pip install --quiet --constraint constraints/jax.txt --editable '.[dev-jax,jax-tpu]'
+	touch $@
+
+$(XLA)/tpu-compiler: $(XLA)/installed
+	$(XLA)/bin/pip install --quiet --constraint constraints/torch_xla.txt --editable '.[dev,preflight]'
 	touch $@

@@ -33,6 +33,7 @@ def pytest_configure(config):
     os.environ.update(TPU_SKIP_MDS_QUERY="1", TPU_ACCELERATOR_TYPE="none", PJRT_DEVICE="CPU")
     # The programs are tiny, so LLVM's optimiser would cost more than all else. XLA's own passes still run.
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # Tests count compiles, so no earlier run may help them.
     if config.getoption("mesh"):
         os.environ["CPU_NUM_DEVICES"] = "4"
     if (vendor := STAND_INS / f"for_{config.getoption('device')}").is_dir():
@@ -59,12 +60,17 @@ def engine(request):
     import engine_kits
 
     if request.node.get_closest_marker("xla") and not engine_kits.installed():
-        pytest.skip("No XLA engine is installed; torch_xla has wheels for Linux x86-64 only")
+        pytest.skip("No XLA engine is installed")
     if kit := engine_kits.KITS.get(getattr(request, "param", None)):
         from sparkgap.backends.xla import library
 
         library()  # It sets XLA's flags, which is too late once a test has started the runtime by itself.
     return kit
+
+
+def pytest_itemcollected(item):
+    if item.path.parent.name == "contracts":
+        item.add_marker("contract")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from engine_kits import DEVICE
+
 
 class Names(NamedTuple):
     name: str
@@ -15,8 +17,8 @@ class Names(NamedTuple):
 
 
 BACKENDS = {
-    "xla": Names("xla", "xla", "XLAAccelerator", "SingleDeviceXLAStrategy"),
-    "tpu": Names("tpu", "xla", "TPUAccelerator", "SingleDeviceXLAStrategy"),
+    "xla": Names("xla", DEVICE, "XLAAccelerator", "SingleDeviceXLAStrategy"),
+    "tpu": Names("tpu", DEVICE, "TPUAccelerator", "SingleDeviceXLAStrategy"),
     "hpu": Names("hpu", "hpu", "HPUAccelerator", "SingleHPUStrategy", "HPUDDPStrategy"),
     "torch_tpu": Names("torch_tpu", "tpu", "TorchTPUAccelerator", "SingleTorchTPUStrategy", "TorchTPUDDPStrategy"),
 }

@@ -6,8 +6,10 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import engine_kits
 import psutil
 import pytest
+from engine_kits import DEVICE
 from harness import child_environment, python
 
 from sparkgap.cli import main
@@ -67,7 +69,7 @@ other = L.Trainer(accelerator="cpu")
 print(trainer.strategy.root_device, trainer.strategy.report().replayed_steps, other.strategy.root_device)
 """
     result = run(script, before=("--accelerator", "xla"))
-    assert result.stdout == "xla:0 3 cpu\n", result.stderr
+    assert result.stdout == f"{DEVICE}:0 3 cpu\n", result.stderr
 
 
 @pytest.mark.parametrize(("arguments", "message"), [([], "no script"), (["absent.py"], "'absent.py' is not a file")])
@@ -94,25 +96,17 @@ def test_devices(capsys):
 
 
 @xla
-def test_doctor_passes_and_keeps_secrets():
+def test_doctor_passes_and_keeps_secrets(engine):
     variables = {"TPU_API_KEY": "hunter2", "HOME_TOWN": "Ulm", "XLA_FLAGS": None, "CPU_NUM_DEVICES": "2"}
     output = python("-m", "sparkgap", "doctor", **variables).stdout
     assert output.count("\n  ok ") == 8 and output.endswith("All checks passed.\n")
     assert "ok      fsdp, on 2 devices" in output
-    assert "torch_xla" in output and "PJRT_DEVICE=CPU" in output and "hunter2" not in output and "Ulm" not in output
+    assert engine.name in output and "PJRT_DEVICE=CPU" in output and "hunter2" not in output and "Ulm" not in output
 
 
 @xla
-@pytest.mark.engine("torch_xla")
-def test_doctor_fails_on_a_device_that_computes_wrongly(monkeypatch, capsys):
-    import torch_xla
-
-    upload = torch_xla._XLAC._xla_tensors_from_aten
-
-    def faulty(tensors, devices):
-        return upload([tensor + 0.1 if tensor.is_floating_point() else tensor for tensor in tensors], devices)
-
-    monkeypatch.setattr(torch_xla._XLAC, "_xla_tensors_from_aten", faulty)
+def test_doctor_fails_on_a_device_that_computes_wrongly(engine, monkeypatch, capsys):
+    engine.spoil_uploads(monkeypatch, lambda tensor: tensor + 0.1 if tensor.is_floating_point() else tensor)
     monkeypatch.setattr("sparkgap.cli.output.quieten_lightning", lambda: None)
     assert main(["doctor"]) == 1
     report = capsys.readouterr().out
@@ -122,11 +116,8 @@ def test_doctor_fails_on_a_device_that_computes_wrongly(monkeypatch, capsys):
 
 @xla
 @pytest.mark.parametrize(("visible", "count", "one", "every"), [("", 4, "0", "0,1,2,3"), ("2", 1, "2", None)])
-@pytest.mark.engine("torch_xla")
-def test_one_host_of_a_pod_waits_for_no_other(monkeypatch, capsys, visible, count, one, every):
+def test_one_host_of_a_pod_waits_for_no_other(engine, monkeypatch, capsys, visible, count, one, every):
     """Notes the variables that libtpu would read as it starts, here and in the doctor's subprocess."""
-    import torch_xla
-
     from sparkgap.cli import checks
 
     def start(*_, env=os.environ, **__):
@@ -138,10 +129,8 @@ def test_one_host_of_a_pod_waits_for_no_other(monkeypatch, capsys, visible, coun
     starts, pod = [], {"TPU_ACCELERATOR_TYPE": "v5litepod-16", "TPU_PROCESS_BOUNDS": "2,2,1", "PJRT_DEVICE": "TPU"}
     for name, value in {**pod, "TPU_VISIBLE_CHIPS": visible, "XLA_PERSISTENT_CACHE_PATH": ""}.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr("torch_xla._internal.tpu.num_available_chips", lambda: 4)
-    monkeypatch.setattr(torch_xla, "_found_libtpu", True)
-    monkeypatch.setattr(torch_xla._XLAC, "_xla_runtime_is_initialized", lambda: False)
-    monkeypatch.setattr(torch_xla, "devices", start)
+    engine.attach(monkeypatch, 4, pod["TPU_ACCELERATOR_TYPE"])
+    engine.unstart(monkeypatch, start)
     monkeypatch.setattr(checks, "subprocess", SimpleNamespace(run=start))
     alone = [[one, "1,1,1", "1,1,1"]] * 2  # Once as "tpu", and once as "xla".
     assert main(["devices", "--json"]) == 0 and starts == alone
@@ -152,6 +141,6 @@ def test_one_host_of_a_pod_waits_for_no_other(monkeypatch, capsys, visible, coun
 
 
 def test_doctor_without_a_device_says_why(monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "torch_xla", None)
+    engine_kits.uninstall(monkeypatch)
     assert main(["doctor"]) == 1
     assert "`xla` extra" in capsys.readouterr().out

@@ -3,7 +3,7 @@
 import pytest
 from harness import in_new_process
 
-pytestmark = [pytest.mark.xla, pytest.mark.engine("torch_xla")]
+pytestmark = pytest.mark.xla
 
 CODE = """
 import lightning as L, pytest, torch, sparkgap.fabric

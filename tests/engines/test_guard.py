@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from engine_kits import DEVICE
 from harness import assert_same
 from torch import nn
 from torch.nn import functional as F
@@ -38,15 +39,15 @@ def test_bfloat16_is_summed_in_float32(runtime):
         layer(x).sum().backward()
         return x.sum(), x.mean((0, 2, 3)), x.norm(), F.adaptive_avg_pool2d(x, 1), layer.bias.grad
 
-    assert_same(sums("xla"), sums("cpu"), 1e-3)
+    assert_same(sums(DEVICE), sums("cpu"), 1e-3)
 
 
 def test_an_lstm_under_autocast_answers_in_the_lower_precision(runtime):
     torch.manual_seed(0)
     lstm, x = nn.LSTM(4, 4, num_layers=2), torch.randn(3, 2, 4)
     expected, (_, expected_cell) = lstm(x)
-    with torch.autocast("xla", torch.bfloat16):
-        output, (hidden, cell) = lstm.to("xla")(x.to("xla"))
+    with torch.autocast(DEVICE, torch.bfloat16):
+        output, (hidden, cell) = lstm.to(DEVICE)(x.to(DEVICE))
     assert output.dtype == hidden.dtype == cell.dtype == torch.bfloat16
     assert_same([output.float(), cell.float()], [expected, expected_cell], 2e-2)
     output.sum().backward()
@@ -65,11 +66,11 @@ def test_common_layers_need_no_host(runtime, precision):
         *(nn.MaxPool1d(1), nn.Linear(8, 8), nn.LayerNorm(8), nn.GELU(), nn.RMSNorm(8), nn.Dropout(), nn.LeakyReLU()),
         *(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), nn.Hardswish(), nn.Softplus(), nn.GLU()),
     )
-    model = nn.ModuleList([images, rows, nn.Embedding(4, 4), nn.LSTM(4, 4)]).to("xla", dtype)
-    labels = torch.arange(16, device="xla") % 4
+    model = nn.ModuleList([images, rows, nn.Embedding(4, 4), nn.LSTM(4, 4)]).to(DEVICE, dtype)
+    labels = torch.arange(16, device=DEVICE) % 4
     runtime.new_cpu_operators()
-    with torch.autocast("xla", torch.bfloat16, enabled=precision == "autocast"):
-        x = rows(images(torch.randn(2, 4, 4, 4, device="xla", dtype=dtype))).flatten(0, 1)
+    with torch.autocast(DEVICE, torch.bfloat16, enabled=precision == "autocast"):
+        x = rows(images(torch.randn(2, 4, 4, 4, device=DEVICE, dtype=dtype))).flatten(0, 1)
         x = F.normalize(torch.cat([x[:0], model[3](x + model[2](labels))[0]]))
         losses = [F.cross_entropy(x, labels, label_smoothing=0.1), F.binary_cross_entropy_with_logits(x, x.sigmoid())]
         losses += [
@@ -103,7 +104,7 @@ def test_common_layers_need_no_host(runtime, precision):
 )
 def test_random_operators_have_the_cpus_distribution(runtime, draw):
     torch.manual_seed(0)
-    (deviation, mean), expected = (torch.std_mean(draw(torch.ones(20_000, device=d)).cpu()) for d in ("xla", "cpu"))
+    (deviation, mean), expected = (torch.std_mean(draw(torch.ones(20_000, device=d)).cpu()) for d in (DEVICE, "cpu"))
     assert abs(mean - expected[1]) < 0.06 * expected[0]
     assert abs(deviation / expected[0] - 1) < 0.06
 
@@ -113,7 +114,7 @@ def test_a_kind_of_call_is_judged_once(runtime, monkeypatch):
 
     calls, expected = [], expectations.expected
     monkeypatch.setattr(expectations, "expected", lambda *args: calls.append(args[0]) or expected(*args))
-    x = torch.ones(3, 1, 17, device="xla")
+    x = torch.ones(3, 1, 17, device=DEVICE)
     for step in range(2, 6):
         x = x.addcdiv(x, x, value=-1 / step)
     assert calls == [torch.ops.aten.addcdiv.default]
@@ -122,8 +123,8 @@ def test_a_kind_of_call_is_judged_once(runtime, monkeypatch):
 @pytest.mark.parametrize("mode", ["floor", "trunc"])
 def test_large_integers_are_divided_exactly(runtime, mode):
     x, y = torch.tensor([2**24 + 1, -(2**62) - 1, 7, -7]), torch.tensor([[1], [3], [-2]])
-    assert_same(torch.div(x.to("xla"), y.to("xla"), rounding_mode=mode), torch.div(x, y, rounding_mode=mode))
-    assert_same(x.to("xla") // 3, x // 3)
+    assert_same(torch.div(x.to(DEVICE), y.to(DEVICE), rounding_mode=mode), torch.div(x, y, rounding_mode=mode))
+    assert_same(x.to(DEVICE) // 3, x // 3)
 
 
 def test_unsigned_batches_keep_their_dtype(runtime):
@@ -138,4 +139,4 @@ def test_an_operator_that_the_device_lacks_takes_a_number(same_on_both):
 @pytest.mark.parametrize("function", [lambda x: x > -1, lambda x: x == -56, lambda x: x.long() ** 70])
 def test_integers_wrap_around_as_on_the_cpu(runtime, function):
     x = torch.tensor([200, 3], dtype=torch.uint8)
-    assert_same(function(x.to("xla")), function(x))
+    assert_same(function(x.to(DEVICE)), function(x))

@@ -82,7 +82,9 @@ def test_convolutions(same_on_both, seed):
         (F.conv2d, [64, 4, 6, 6], False),
     ],
 )
-def test_which_convolutions_become_products(same_on_both, convolve, weight, as_product):
+def test_which_convolutions_become_products(engine, same_on_both, convolve, weight, as_product):
+    if engine.name != "torch_xla":
+        return same_on_both(convolve, [2, 4, 7, 8], weight)
     from torch_xla.debug import metrics
 
     before = metrics.counter_value("xla::mm")

@@ -164,12 +164,10 @@ def test_a_tensor_left_on_the_cpu_is_named():
     assert marked_line(Forgetful) in str(caught.value)
 
 
-def test_einsum_follows_the_matmul_precision(same_on_both):
-    import torch_xla
-
-    x = torch.ones(2, 3, 3, device="xla", requires_grad=True)
+def test_einsum_follows_the_matmul_precision(engine, same_on_both):
+    x = torch.ones(2, 3, 3, device=engine.device(), requires_grad=True)
     result = torch.einsum("bij,bkj->bik", x, x)
-    text = torch_xla._XLAC._get_xla_tensors_hlo([result, *torch.autograd.grad(result.sum(), x)])
+    text = engine.text_of([result, *torch.autograd.grad(result.sum(), x)])
     products = [line for line in text.splitlines() if " dot(" in line]
     assert len(products) == 3
     assert all("operand_precision={highest,highest}" in line for line in products)

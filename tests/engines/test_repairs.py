@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 import torch
+from engine_kits import DEVICE
 from harness import Net, marked_line, matches_cpu
 from torch.nn import functional as F
 
@@ -31,7 +32,7 @@ def test_pixel_shuffles_do_not_share_a_program(same_on_both):
         same_on_both(partial(F.pixel_shuffle, upscale_factor=factor), [2, 16, 3, 2])
     same_on_both(partial(F.pixel_shuffle, upscale_factor=2), [8, 3, 2])
     with pytest.raises(RuntimeError, match="6 channels by the square of the factor 2"):
-        F.pixel_shuffle(torch.zeros(1, 6, 2, 2, device="xla"), 2)
+        F.pixel_shuffle(torch.zeros(1, 6, 2, 2, device=DEVICE), 2)
 
 
 @pytest.mark.parametrize("keepdim", [False, True])

@@ -1,10 +1,10 @@
-"""All that the sweep knows of an engine. Another engine needs one more line in `BACKENDS`."""
+"""All that the sweep knows of an engine."""
 
 import os
 from contextlib import contextmanager
-from importlib import import_module
 
-BACKENDS = {"torch_xla": ("sparkgap.backends.xla", "XLABackend")}
+LEAST_RIGHT = {"jax": 0.97, "torch_xla": 0.9}
+"""The share of the float32 operators."""
 # The programs are tiny, so making machine code would cost more than all else. XLA's own passes still run.
 _QUICK_COMPILES = (
     "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
@@ -12,14 +12,17 @@ _QUICK_COMPILES = (
 )
 
 
-def load(name):
-    """Import an engine without starting it, so that the process can still fork."""
+def load():
+    """Import the installed engine without starting it, so that the process can still fork. Returns its name too."""
     os.environ.setdefault("XLA_FLAGS", _QUICK_COMPILES)
     os.environ.setdefault("XLA_COMPILATION_CACHE_SIZE", "32")  # Thousands of programs use up a process's memory maps.
-    module, backend = BACKENDS[name]
-    backend = getattr(import_module(module), backend)()
+    os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
+    from sparkgap.backends.xla import XLABackend, engine_name
+
+    backend = XLABackend()
     backend.load()
-    return backend
+    backend.device_at()
+    return engine_name(), backend
 
 
 @contextmanager

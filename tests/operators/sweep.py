@@ -16,7 +16,6 @@ import engines
 import torch
 import workers
 
-LEAST_RIGHT = 0.9
 VERDICTS = ("crashed", "wrong", "refused")
 
 
@@ -38,7 +37,7 @@ def listed_refusals(engine):
     return {(row[0], kind) for row in rows if row for kind in row[1:]}
 
 
-def faults(outcomes, listed):
+def faults(outcomes, listed, least_right):
     """One line for each reason to fail."""
     for (name, kind), outcome in outcomes.items():
         word, is_listed = verdict(outcome), (name, kind) in listed
@@ -52,7 +51,7 @@ def faults(outcomes, listed):
     floats = [outcomes.get((name, "float32")) for name in cases.ENTRIES if name in cases.OPERATORS]
     if all(floats):
         words = [verdict(outcome) for outcome in floats if outcome.get("calls", 1)]
-        if words.count("right") < LEAST_RIGHT * len(words):
+        if words.count("right") < least_right * len(words):
             yield f"only {words.count('right')} of {len(words)} operators are right in float32"
 
 
@@ -72,7 +71,6 @@ def totals(outcomes):
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=["*"], help="such as roll, 'linalg.*' or nn.GRU; all by default")
-    parser.add_argument("--engine", default="torch_xla", choices=engines.BACKENDS)
     parser.add_argument("--kinds", nargs="+", default=cases.KINDS, choices=cases.KINDS)
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--slice", type=int, metavar="N", help="only N pairs of a name and a kind, drawn by --seed")
@@ -87,17 +85,17 @@ def main(arguments=None):
     if options.slice:
         jobs = random.Random(options.seed).sample(jobs, min(options.slice, len(jobs)))
 
-    listed, earlier = listed_refusals(options.engine), {}
+    engine, backend = engines.load()
+    listed, earlier = listed_refusals(engine), {}
     if options.results and options.results.exists():
         earlier = {tuple(job): outcome for job, outcome in map(json.loads, options.results.read_text().splitlines())}
     outcomes = {job: earlier[job] for job in jobs if job in earlier and verdict(earlier[job]) == "right"}
-    backend = engines.load(options.engine)
     for job, outcome in workers.run(partial(serve, backend), [j for j in jobs if j not in outcomes], options.workers):
         outcomes[job] = outcome
         if options.results:
             with options.results.open("a") as file:
                 print(json.dumps([job, outcome]), file=file)
-    found = list(faults(outcomes, listed))
+    found = list(faults(outcomes, listed, engines.LEAST_RIGHT[engine]))
     print(*found, *totals(outcomes), sep="\n")
     return 1 if found else 0
 

@@ -36,7 +36,7 @@ PLANTED = """
         with running(backend) as runtime:
             library = torch.library.Library("aten", "IMPL")
             for name, kernel in KERNELS.items():
-                library.impl(name, kernel, "XLA", allow_override=True)
+                library.impl(name, kernel, "XLA" if runtime.name == "torch_xla" else "PrivateUse1", allow_override=True)
             yield runtime
 
     engines.running = planted

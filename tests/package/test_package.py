@@ -2,8 +2,8 @@
 
 import importlib
 import importlib.metadata
-import sys
 
+import engine_kits
 import lightning as L
 import pytest
 import torch
@@ -20,13 +20,13 @@ def test_import_loads_no_library_and_changes_nothing():
         import os, sys
         environment = dict(os.environ)
         import sparkgap
-        assert not {"torch", "torch_xla", "lightning"} & set(sys.modules)
+        assert not {"torch", "torch_xla", "jax", "lightning"} & set(sys.modules)
 
         import torch, lightning
         environment, clip = dict(os.environ), torch.nn.utils.clip_grad_norm_
         for name in sparkgap.__all__:
             getattr(sparkgap, name)
-        assert not [name for name in sys.modules if name.startswith(("torch_xla", "_XLAC"))]
+        assert not [name for name in sys.modules if name.startswith(("torch_xla", "_XLAC", "jax"))]
         assert (dict(os.environ), torch.nn.utils.clip_grad_norm_) == (environment, clip)
         assert lightning.pytorch.accelerators.AcceleratorRegistry["tpu"]["accelerator"].__module__.startswith("light")
     """)
@@ -44,7 +44,7 @@ def import_fails_with(monkeypatch):
         def import_module(name):
             raise error
 
-        monkeypatch.setitem(sys.modules, "torch_xla", None)
+        engine_kits.uninstall(monkeypatch)
         monkeypatch.setattr(loader.importlib, "import_module", import_module)
         monkeypatch.setattr(importlib.metadata, "version", lambda name: version)
         monkeypatch.setattr(torch, "__version__", "2.9.1+cpu")
@@ -56,7 +56,7 @@ def import_fails_with(monkeypatch):
 @pytest.mark.parametrize(
     ("error", "version", "message"),
     [
-        (ModuleNotFoundError("no module", name="torch_xla"), "2.9.0", r"not installed.*`xla` extra"),
+        (ModuleNotFoundError("no module", name="torch_xla"), "2.9.0", r"not installed.*`jax` extra.*`xla` extra"),
         (ImportError("libpython3.11.so.1.0: cannot open"), "2.9.0", r"apt install libpython.*LD_LIBRARY_PATH"),
         (ImportError("_XLAC.so: undefined symbol: _ZN3c10"), "2.9.0", r"undefined symbol.*same minor version"),
         (AssertionError("must not be imported"), "2.8.1", r"needs torch_xla 2\.9 and found 2\.8\.1.*pip install"),

@@ -47,18 +47,20 @@ def test_lightnings_own_spelling():
 
         expected = fit(Net, "cpu").observed()
         assert_same(fit(Net, accelerator="xla", devices=1).observed(), expected, 2e-5)
-        with pytest.warns(UserWarning, match="Only xla:0 of the 4 XLA devices will be used"):
+        with pytest.warns(UserWarning, match="Only (xla|jax):0 of the 4 XLA devices will be used"):
             run = fit(Net, strategy="single_xla", devices=-1)
         assert_same(run.observed(), expected, 2e-5)
         assert run.steps == (12, 0)
-        with pytest.raises(RuntimeError, match="has used a single XLA device.*start a new process"):
-            fit(Net, accelerator="xla", devices=4)
+        if run.report.engine == "torch_xla":
+            with pytest.raises(RuntimeError, match="has used a single XLA device.*start a new process"):
+                fit(Net, accelerator="xla", devices=4)
+        else:
+            assert fit(Net, accelerator="xla", devices=4).steps == (3, 0)
         """,
         CPU_NUM_DEVICES="4",
     )
 
 
-@pytest.mark.engine("torch_xla")
 def test_auto_picks_a_chip_in_packages_that_are_imported_later():
     in_new_process(
         """
@@ -66,9 +68,10 @@ def test_auto_picks_a_chip_in_packages_that_are_imported_later():
         sparkgap.register()
         assert "torch" not in sys.modules
 
-        import torch_xla
-        from torch_xla._internal import tpu
-        tpu.num_available_chips, torch_xla._found_libtpu = lambda: 1, True
+        import engine_kits, pytest
+        (engine,), patch = engine_kits.installed(), pytest.MonkeyPatch()
+        engine.attach(patch, 1, "v6e-1")
+        engine.unstart(patch)
 
         import lightning_fabric, pytorch_lightning
         import sparkgap.fabric, sparkgap.standalone.fabric
@@ -85,10 +88,9 @@ def test_auto_picks_a_chip_in_packages_that_are_imported_later():
                 assert type(made.strategy) is ours.SingleDeviceXLAStrategy
                 assert type(made.accelerator) is ours.TPUAccelerator
             assert front_end(accelerator="cpu").strategy.root_device.type == "cpu"
-        tpu.num_available_chips = lambda: 4
+        engine.attach(patch, 4, "v6e-4")
         for options in ({}, {"accelerator": "tpu", "devices": 4}, {"strategy": sparkgap.auto_strategy()}):
             assert type(lightning.Trainer(**options).strategy) is sparkgap.XLAStrategy
-        assert not torch_xla._XLAC._xla_runtime_is_initialized()
         """,
         PJRT_DEVICE="TPU",
         TPU_ACCELERATOR_TYPE="v6e-1",

@@ -4,6 +4,7 @@ import lightning as L
 import psutil
 import pytest
 import torch
+from engine_kits import DEVICE
 from harness import Net, fit, in_new_process, trainer
 from lightning.fabric.accelerators.registry import _AcceleratorRegistry
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
@@ -14,25 +15,16 @@ pytestmark = pytest.mark.xla
 
 
 @pytest.fixture
-def unstarted(monkeypatch):
-    """torch_xla as it is before its runtime starts. Starting it would claim a chip, and fails the test."""
-    import torch_xla
-
-    XLAAccelerator.is_available()
-    monkeypatch.setattr(torch_xla._XLAC, "_xla_runtime_is_initialized", lambda: False)
-    for name in ("_xla_get_devices", "_xla_get_runtime_devices", "_xla_get_default_device", "_init_computation_client"):
-        monkeypatch.setattr(torch_xla._XLAC, name, lambda *_: pytest.fail("the runtime was started"))
+def unstarted(engine, monkeypatch):
+    """Starting the runtime would claim a chip, and fails the test."""
+    XLAAccelerator().setup_device(engine.device())
+    engine.unstart(monkeypatch)
 
 
 @pytest.fixture
-def attach_tpu(monkeypatch, unstarted):
-    import torch_xla
-    from torch_xla._internal import tpu
-
+def attach_tpu(engine, monkeypatch, unstarted):
     def attach(chips, kind, selected="TPU", libtpu=True):
-        monkeypatch.setattr(tpu, "num_available_chips", lambda: chips)
-        monkeypatch.setattr(torch_xla, "_found_libtpu", libtpu)
-        monkeypatch.setenv("TPU_ACCELERATOR_TYPE", kind)
+        engine.attach(monkeypatch, chips, kind, libtpu)
         monkeypatch.setenv("PJRT_DEVICE", selected)
 
     return attach
@@ -41,32 +33,29 @@ def attach_tpu(monkeypatch, unstarted):
 def test_without_a_chip_xla_is_available_and_tpu_is_not():
     assert (XLAAccelerator.is_available(), XLAAccelerator.auto_device_count()) == (True, 1)
     assert (TPUAccelerator.is_available(), TPUAccelerator.auto_device_count()) == (False, 0)
-    assert XLAAccelerator.get_parallel_devices(XLAAccelerator.parse_devices("auto")) == [torch.device("xla", 0)]
+    assert XLAAccelerator.get_parallel_devices(XLAAccelerator.parse_devices("auto")) == [torch.device(DEVICE, 0)]
     with pytest.raises(RuntimeError, match=r"No TPU chip.*Use XLAAccelerator"):
-        TPUAccelerator().setup_device(torch.device("xla", 0))
+        TPUAccelerator().setup_device(torch.device(DEVICE, 0))
     with pytest.raises(MisconfigurationException, match=r"TPUAccelerator.*not available"):
         trainer(strategy=SingleDeviceXLAStrategy(accelerator=TPUAccelerator()))
 
 
 @pytest.mark.parametrize(("chips", "kind", "devices"), [(4, "v3-8", 8), (4, "v4-8", 4), (1, "v6e-1", 1), (8, "?", 8)])
-@pytest.mark.engine("torch_xla")
 def test_chips_are_counted_without_starting_the_runtime(attach_tpu, chips, kind, devices):
     attach_tpu(chips, kind)
     assert XLAAccelerator.auto_device_count() == TPUAccelerator.auto_device_count() == devices
-    assert TPUAccelerator.get_parallel_devices(-1) == [torch.device("xla", index) for index in range(devices)]
+    assert TPUAccelerator.get_parallel_devices(-1) == [torch.device(DEVICE, index) for index in range(devices)]
 
 
 @pytest.mark.parametrize(
     ("kind", "visible", "devices"), [("v4-8", "2", 1), ("v4-8", "0, 1", 2), ("v3-8", "3", 2), ("v4-8", "", 4)]
 )
-@pytest.mark.engine("torch_xla")
 def test_only_visible_chips_count(attach_tpu, monkeypatch, kind, visible, devices):
     attach_tpu(4, kind)
     monkeypatch.setenv("TPU_VISIBLE_CHIPS", visible)
     assert XLAAccelerator.auto_device_count() == TPUAccelerator.auto_device_count() == devices
 
 
-@pytest.mark.engine("torch_xla")
 def test_a_broken_list_of_chips_is_named(attach_tpu, monkeypatch):
     attach_tpu(4, "v4-8")
     monkeypatch.setenv("TPU_VISIBLE_CHIPS", "0;1")
@@ -78,24 +67,22 @@ def test_a_broken_list_of_chips_is_named(attach_tpu, monkeypatch):
 @pytest.mark.parametrize(
     ("precision", "words"), [("highest", "6 bfloat16 passes, to match the CPU's. For speed"), ("medium", "less exact")]
 )
-@pytest.mark.engine("torch_xla")
 def test_a_tpu_says_once_how_it_multiplies(attach_tpu, monkeypatch, caplog, precision, words):
     monkeypatch.setattr(torch, "get_float32_matmul_precision", lambda: precision)
     accelerator = XLAAccelerator()
-    accelerator.setup_device(torch.device("xla", 0))
+    accelerator.setup_device(torch.device(DEVICE, 0))
     assert "matmul" not in caplog.text
     attach_tpu(4, "v4-8")
     for _ in range(2):
-        accelerator.setup_device(torch.device("xla", 0))
+        accelerator.setup_device(torch.device(DEVICE, 0))
     (said,) = {record for record in caplog.records if f"matmul precision is {precision!r}" in record.getMessage()}
     assert words in said.getMessage()
 
 
-@pytest.mark.engine("torch_xla")
 def test_a_trainer_on_a_tpu_neither_starts_it_nor_calls_it_idle(attach_tpu, recwarn):
     attach_tpu(4, "v4-8")
     strategy = SingleDeviceXLAStrategy(accelerator=TPUAccelerator())
-    assert trainer(strategy=strategy, devices=[3]).strategy.root_device == torch.device("xla", 3)
+    assert trainer(strategy=strategy, devices=[3]).strategy.root_device == torch.device(DEVICE, 3)
     strategy.teardown()
     assert not [warning for warning in recwarn if "not used" in str(warning.message)]
 
@@ -104,15 +91,14 @@ def test_a_trainer_on_a_tpu_neither_starts_it_nor_calls_it_idle(attach_tpu, recw
     ("host", "message"),
     [
         ({"chips": 0}, "no TPU chip is attached.*Unset PJRT_DEVICE"),
-        ({"chips": 4, "libtpu": False}, "libtpu is missing.*`tpu` extra"),
-        ({"chips": 4, "selected": "CPU"}, "selected PJRT_DEVICE='CPU'.*set PJRT_DEVICE=TPU"),
+        ({"chips": 4, "libtpu": False}, "libtpu is missing.*tpu` extra"),
+        ({"chips": 4, "selected": "CPU"}, "PJRT_DEVICE='CPU'.*set PJRT_DEVICE"),
     ],
 )
-@pytest.mark.engine("torch_xla")
 def test_a_tpu_that_cannot_start_names_the_fix(attach_tpu, host, message):
     attach_tpu(kind="v4-8", **host)
     with pytest.raises(RuntimeError, match=message):
-        TPUAccelerator().setup_device(torch.device("xla", 0))
+        TPUAccelerator().setup_device(torch.device(DEVICE, 0))
 
 
 @pytest.mark.parametrize("count", [2, 32])
@@ -183,12 +169,11 @@ def test_registers_under_its_name():
     assert (type(registry.get("xla")), type(registry.get("tpu"))) == (XLAAccelerator, TPUAccelerator)
 
 
-@pytest.mark.parametrize("device", [0, "xla:0", torch.device("xla", 0)])
-@pytest.mark.engine("torch_xla")
-def test_stats_of_a_chip(monkeypatch, device):
-    figures = {"bytes_used": 3 * 2**20, "peak_bytes_used": 5 * 2**20, "bytes_limit": 16 * 2**30}
-    monkeypatch.setattr("torch_xla.core.xla_model.get_memory_info", lambda device: figures)
-    stats = XLAAccelerator().get_device_stats(device)
+@pytest.mark.parametrize("device", [lambda _: 0, lambda kit: str(kit.device()), lambda kit: kit.device()])
+def test_stats_of_a_chip(engine, monkeypatch, device):
+    XLAAccelerator().setup_device(engine.device())
+    engine.give_memory(monkeypatch, 3 * 2**20, 5 * 2**20, 16 * 2**30)
+    stats = XLAAccelerator().get_device_stats(device(engine))
     assert stats.pop("compile count") >= 0
     assert stats == {
         "avg. free memory (MB)": 16381,
@@ -220,6 +205,7 @@ def test_the_accelerator_alone_never_trains_on_the_cpu():
 @pytest.mark.parametrize(
     "name", ["XLA_USE_BF16", "XLA_DOWNCAST_BF16", "XLA_USE_32BIT_LONG", "XLA_DISABLE_FUNCTIONALIZATION"]
 )
+@pytest.mark.engine("torch_xla")
 def test_switches_that_change_results_are_refused(monkeypatch, name):
     XLAAccelerator()
     monkeypatch.setenv(name, "1")
@@ -230,21 +216,23 @@ def test_switches_that_change_results_are_refused(monkeypatch, name):
 def test_one_device_of_several():
     in_new_process(
         """
-        import pytest, torch, sparkgap
+        import engine_kits, pytest, torch, sparkgap
         from harness import Evaluated, matches_cpu, fit, assert_same
 
         assert sparkgap.XLAAccelerator.auto_device_count() == 4
+
+        (engine,) = engine_kits.installed()
 
         class Placed(Evaluated):
             def on_train_batch_end(self, outputs, batch, batch_idx):
                 state = self.trainer.optimizers[0].state[self.net[0].weight]
                 tensors = (outputs["loss"], batch[0], self.net[0].weight, self.net[0].weight.grad, state["exp_avg"])
-                self.devices = {str(tensor.device) for tensor in tensors}
+                self.devices = engine.indices(tensors)
 
         expected = fit(Placed, "cpu").observed()
         for device, devices, index in ((None, [2], 2), (None, "auto", 0), ("xla:3", "auto", 3), (None, " 1, ", 1)):
             run = fit(Placed, strategy=sparkgap.SingleDeviceXLAStrategy(device, replay="require"), devices=devices)
-            assert run.module.devices == {f"xla:{index}"}, run.module.devices
+            assert run.module.devices == {index}, run.module.devices
             assert_same(run.observed(), expected, 2e-5)
         with pytest.raises(ValueError, match="devices=3 cannot be used: this host has 4 XLA devices"):
             fit(Placed, devices=3)

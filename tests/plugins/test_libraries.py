@@ -34,7 +34,9 @@ def test_the_strategy_wins_over_what_auto_has_become_and_says_so():
     run = fit(Net, strategy=sparkgap.SingleDeviceXLAStrategy(), **flags)
     assert_same(run.observed(), fit(Net, "cpu").observed(), 2e-5)
     assert run.steps == (12, 0)
-    with pytest.warns(UserWarning, match="accelerator='cpu' has no effect: SingleDeviceXLAStrategy runs on 'xla'"):
+    with pytest.warns(
+        UserWarning, match="accelerator='cpu' has no effect: SingleDeviceXLAStrategy runs on '(xla|jax)'"
+    ):
         fabric = L.Fabric(strategy=sparkgap.fabric.SingleDeviceXLAStrategy(), **flags)
     assert fabric.device == run.trainer.strategy.root_device
 

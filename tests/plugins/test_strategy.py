@@ -175,14 +175,13 @@ def test_strategies_pickle_and_modules_copy_during_a_fit():
 
 
 @pytest.mark.parametrize("own_value", [None, "0"])
-@pytest.mark.engine("torch_xla")
-def test_debug_analyses_and_restores_the_variable(monkeypatch, capfd, own_value):
+def test_debug_analyses_and_restores_the_variable(engine, monkeypatch, capfd, own_value):
     class Unseen(Net):
         def build(self):
             return nn.Linear(16, 41 if own_value else 43)
 
         def on_train_start(self):
-            assert os.environ["PT_XLA_DEBUG"] == "1"
+            assert os.environ.get("PT_XLA_DEBUG") == ("1" if engine.name == "torch_xla" else own_value)
 
     fit(Net, limit_train_batches=1)
     if own_value:

@@ -338,19 +338,9 @@ def test_a_recomputed_region_draws_its_dropout_again(replay):
     assert run.report.replayed_steps == 12 * replay
 
 
-@pytest.mark.engine("torch_xla")
-def test_a_checkpointed_region_is_computed_twice(monkeypatch):
-    import torch_xla
-
-    from sparkgap.engines.torch_xla import private
-
-    programs, compile_graph = [], private.graphs.compile_graph
-
-    def keep_text(outputs, donors):
-        programs.append(torch_xla._XLAC._get_xla_tensors_hlo(outputs))
-        return compile_graph(outputs, donors)
-
-    monkeypatch.setattr(private.graphs, "compile_graph", keep_text)
+def test_a_checkpointed_region_is_computed_twice(engine, monkeypatch):
+    programs = []
+    engine.before_compiles(monkeypatch, programs.append)
     fit(Checkpointed, limit_train_batches=1)
     assert (programs[0].count(" tanh("), programs[0].count(" opt-barrier(")) == (2, 1)
 

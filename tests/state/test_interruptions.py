@@ -87,12 +87,11 @@ def test_after_an_exception_the_model_has_the_last_finished_step(hook, error, re
 
 @xla
 @both
-@pytest.mark.engine("torch_xla")
 def test_ctrl_c_halfway_through_an_update_waits_for_its_end(monkeypatch, replay):
-    from sparkgap.engines.torch_xla.engine import XLAEngine
+    from sparkgap.backends.xla import XLABackend
     from sparkgap.replay.update import rules
 
-    owner, name = (XLAEngine, "fill") if replay else (rules, "_store")
+    owner, name = (type(XLABackend().start(0)), "fill") if replay else (rules, "_store")
     original, fitter, sent = getattr(owner, name), trainer(replay), []
 
     def interrupted(*args):
@@ -111,8 +110,7 @@ def test_ctrl_c_halfway_through_an_update_waits_for_its_end(monkeypatch, replay)
 
 
 @xla
-@pytest.mark.engine("torch_xla")
-def test_a_failed_compile_leaves_what_the_step_stored_readable(monkeypatch):
+def test_a_failed_compile_leaves_what_the_step_stored_readable(engine, monkeypatch):
     class Storing(Net):
         def __init__(self):
             super().__init__()
@@ -125,7 +123,7 @@ def test_a_failed_compile_leaves_what_the_step_stored_readable(monkeypatch):
     def fail(*_):
         raise MemoryError
 
-    monkeypatch.setattr("sparkgap.engines.torch_xla.private.graphs.compile_graph", fail)
+    engine.before_compiles(monkeypatch, fail)
     module = Storing()
     with pytest.raises(MemoryError):
         trainer().fit(module)

@@ -44,6 +44,14 @@ class Backend(ABC):
     def kind(self) -> str:
         """Name the hardware, for people to read."""
 
+    def device_at(self, index: int = 0) -> torch.device:
+        """What torch calls the device with that index."""
+        return torch.device(self.device_type, index)
+
+    def is_automatic(self) -> bool:
+        """Whether `accelerator="auto"` may choose it."""
+        return self.is_chip()
+
     def is_chip(self) -> bool:
         """Whether the devices that `count` found are hardware of their own, rather than the host's CPU."""
         return True

@@ -29,4 +29,4 @@ def backends() -> list["Backend"]:
 
 def attached_chip() -> str | None:
     """Name the best chip on this host. XLA's CPU backend is no chip."""
-    return next((each.name for each in backends() if each.count() and each.is_chip()), None)
+    return next((each.name for each in backends() if each.count() and each.is_automatic()), None)

@@ -1,5 +1,6 @@
 """XLA devices, whichever library drives them."""
 
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from importlib import import_module
@@ -13,7 +14,8 @@ from sparkgap.cluster.hosts import Hosts
 from sparkgap.core.exclusive import OneThread
 from sparkgap.engines.base import Memory, MeshEngine, ReplayEngine
 from sparkgap.engines.exported import Held
-from sparkgap.engines.torch_xla import loader
+from sparkgap.engines.jax import loader as jax_loader
+from sparkgap.engines.torch_xla import loader as torch_xla_loader
 
 _PASSES = {"highest": "6 bfloat16 passes", "high": "3 bfloat16 passes", "medium": "1 bfloat16 pass"}
 _RUNS = OneThread(
@@ -34,6 +36,7 @@ class Library(Protocol):
     def tpu_count(self) -> int: ...
     def count(self) -> int: ...
     def compiles(self) -> int: ...
+    def device(self, index: int) -> torch.device: ...
     def memory(self, device: torch.device) -> Memory | None: ...
     def start(self, index: int) -> ReplayEngine: ...
     def join_hosts(self) -> tuple[Hosts, int]: ...
@@ -41,10 +44,25 @@ class Library(Protocol):
     def start_dry(self, mesh: Mapping[str, int], held: Callable[[], list[Held]], with_values: bool) -> ReplayEngine: ...
 
 
+def engine_name() -> str:
+    """torch_xla is chosen wherever it is installed and fits torch. If neither engine does, raise the ways out."""
+    if not (against_torch_xla := torch_xla_loader.objection()):
+        return "torch_xla"
+    if not (against_jax := jax_loader.objection()):
+        return "jax"
+    raise (ModuleNotFoundError if against_torch_xla == torch_xla_loader.ABSENT else ImportError)(
+        f"XLA devices need JAX or torch_xla, but {against_jax}, and {against_torch_xla}. Install "
+        "sparkgap's `jax` extra (on a TPU `jax-tpu`): pip install 'sparkgap[jax]'. Or, on Linux x86-64, its `xla` "
+        f"extra (on a TPU `tpu`): {torch_xla_loader.COMMAND}",
+        name="torch_xla",
+    )
+
+
 def library() -> Library:
     """Load the library that drives XLA devices, or raise an error that names the fix."""
-    loader.load()
-    return cast(Library, import_module("sparkgap.engines.torch_xla.devices"))
+    name = engine_name()
+    (jax_loader if name == "jax" else torch_xla_loader).load()
+    return cast(Library, import_module(f"sparkgap.engines.{name}.devices"))
 
 
 class XLABackend(Backend):
@@ -52,9 +70,11 @@ class XLABackend(Backend):
 
     name: ClassVar[str] = "xla"
     device_type: ClassVar[str] = "xla"
+    tensor_types: ClassVar[tuple[str, ...]] = ("xla", "jax")
+    """What the engines call their devices."""
     can_replay = True
-    distributions = ("torch_xla", "libtpu")
-    variables = ("PJRT_", "XLA_", "PT_XLA_", "XRT_", "TPU_", "LIBTPU_", "CPU_NUM_", "NEURON_RT_")
+    distributions = ("jax", "jaxlib", "torch_xla", "libtpu")
+    variables = ("PJRT_", "JAX_", "XLA_", "PT_XLA_", "XRT_", "TPU_", "LIBTPU_", "CPU_NUM_", "NEURON_RT_")
 
     def load(self) -> None:
         library()
@@ -81,8 +101,14 @@ class XLABackend(Backend):
     def kind(self) -> str:
         return library().kind()
 
+    def device_at(self, index: int = 0) -> torch.device:
+        return library().device(index)
+
     def is_chip(self) -> bool:
         return self.kind() != "CPU"
+
+    def is_automatic(self) -> bool:
+        return self.is_chip() and self.kind() not in ("CUDA", "ROCM")  # Lightning drives those itself.
 
     def advice(self) -> str | None:
         if self.kind() != "TPU":
@@ -122,14 +148,19 @@ class TPUBackend(XLABackend):
     def is_chip(self) -> bool:
         return True
 
+    is_automatic = is_chip
+
     def _count(self) -> int:
         return super()._count() if self.kind() == "TPU" else library().tpu_count()
 
 
 def _host_memory() -> Memory:
-    import resource
-
     host = psutil.virtual_memory()
     used = psutil.Process().memory_info().rss
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024  # Linux counts it in KiB.
+    if sys.platform == "win32":
+        peak = psutil.Process().memory_info().peak_wset
+    else:
+        import resource
+
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return Memory(used, max(used, peak), host.available, host.total, of_host=True)

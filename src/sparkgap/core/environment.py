@@ -1,9 +1,12 @@
-"""Temporary changes to the state of the process."""
+"""The state of the process, and temporary changes to it."""
 
 import ctypes
 import os
+import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from pathlib import Path
 
 script_runner: list[str] = []
 """The interpreter's arguments before the script, for further processes of a job that `sparkgap run` has started."""
@@ -43,6 +46,34 @@ def shared(change: Callable[[], AbstractContextManager[None]]) -> Callable[[], A
     return hold
 
 
+@contextmanager
+def ignoring_warnings(pattern: str) -> Iterator[None]:
+    """For longer than a call. `catch_warnings` would also undo the filters that others add meanwhile."""
+    warnings.filterwarnings("ignore", message=pattern)
+    entry = warnings.filters[0]
+    try:
+        yield
+    finally:
+        if entry in warnings.filters:
+            warnings.filters.remove(entry)  # type: ignore[attr-defined]
+
+
 def trim_heap() -> None:
     """Return freed memory to the system, where the C library can."""
-    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+    if sys.platform == "linux":
+        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+
+
+def cache_folder(name: str) -> Path | None:
+    """A folder for compiled programs, or None after a warning."""
+    try:
+        root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sparkgap"
+        root.mkdir(mode=0o700, parents=True, exist_ok=True)  # Entries are code that this user will run.
+        (root / name).mkdir(exist_ok=True)
+    except (OSError, RuntimeError) as error:
+        warnings.warn(
+            f"Compiled programs will not be kept between runs ({error}). Set XDG_CACHE_HOME to a writable folder.",
+            stacklevel=1,
+        )
+        return None
+    return root / name

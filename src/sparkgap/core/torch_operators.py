@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -86,3 +86,43 @@ def with_views(function: Callable[..., Any]) -> Callable[..., Any]:
             return trees.map_tensors(function(*args, **kwargs), unwrap)
 
     return kernel
+
+
+reference: Callable[[Operator], Callable[..., Any] | None] = decomposition_table.get
+"""torch's definition of an operator in Python, if it has one."""
+
+
+class Parameter(NamedTuple):
+    name: str
+    kind: str
+    """Its type in the schema, such as "Tensor" or "Optional[number]"."""
+    default: Any
+    is_keyword: bool
+    is_out: bool
+
+
+def parameters(operator: Operator) -> list[Parameter]:
+    return [
+        Parameter(each.name, str(each.type), each.default_value, each.kwarg_only, each.is_out)
+        for each in operator._schema.arguments
+    ]
+
+
+def result_count(operator: Operator) -> int:
+    return len(operator._schema.returns)
+
+
+def overloads(family: str) -> list[Operator]:
+    """Those that the dispatcher knows. The others belong to TorchScript."""
+    packet = getattr(torch.ops.aten, family, None)
+    found = [getattr(packet, name) for name in packet.overloads()] if packet else []
+    return [operator for operator in found if _C._dispatch_has_kernel(operator.name())]
+
+
+def takes_numbers_as_tensors(family: str) -> bool:
+    return bool(_C._should_allow_numbers_as_tensors(family))
+
+
+def on_cpu_kernel(operator: Operator) -> Callable[..., Any]:
+    """Call the CPU's kernel with tensors of any device. Only one that touches no data may be called so."""
+    return partial(operator.redispatch, _C.DispatchKeySet(_C.DispatchKey.CPU))

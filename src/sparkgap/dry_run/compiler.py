@@ -1,4 +1,4 @@
-"""The TPU compiler, through JAX's compile-only client. Every private name of JAX that sparkgap uses is here."""
+"""The TPU compiler, through JAX's compile-only client. Every private name of JAX that preflight uses is here."""
 
 import functools
 import json
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from jax._src import compiler
 from jax._src.interpreters import mlir
+from jax.errors import JaxRuntimeError
 from jax.experimental import topologies
 from jaxlib import xla_client
 from jaxlib.mlir import ir
@@ -24,8 +25,8 @@ _SIZE = r"([0-9.]+[BKMGTP])"
 def judge(program: Program, mesh: Mapping[str, int], target: Slice) -> Verdict:
     try:
         text, is_free = _annotated(program, mesh)
-        executable = _compile(text, target, target.chips, is_free)
-    except xla_client.XlaRuntimeError as error:
+        executable = _compile(text, target, target.chips, is_free, is_shardy=program.specs is None)
+    except JaxRuntimeError as error:
         if used := re.search(f"memory space hbm. Used {_SIZE}", str(error)):
             temporaries = re.search(f"program +{_SIZE}", str(error))
             return Verdict(_bytes(used[1]), _bytes(temporaries[1]) if temporaries else 0)
@@ -50,7 +51,7 @@ def limit(target: Slice) -> int:
     text = f"module {{ func.func @main({arguments}) -> {kind} {{\n{sums}return %s{count - 1} : {kind} }} }}"
     try:
         _compile(text, target, 1)
-    except xla_client.XlaRuntimeError as error:
+    except JaxRuntimeError as error:
         if found := re.search(f"Used {_SIZE} of {_SIZE} hbm", str(error)):
             return _bytes(found[2])
         raise
@@ -66,16 +67,16 @@ def _devices(target: Slice) -> list[Any]:
     if others := {device.platform for device in devices} - {"tpu"}:
         raise RuntimeError(
             f"JAX describes {target.name} with {min(others)!r} devices, whose compiler cannot speak for a TPU. "
-            "Reinstall the TPU compiler: pip install --force-reinstall 'sparkgap[preflight]'"
+            "Reinstall the TPU compiler, libtpu, with sparkgap's `jax-tpu` extra, or beside torch_xla with `preflight`."
         )
     return devices
 
 
-def _compile(text: str, target: Slice, chips: int, is_free: Sequence[bool] = (True,)) -> Any:
+def _compile(text: str, target: Slice, chips: int, is_free: Sequence[bool] = (True,), is_shardy: bool = False) -> Any:
     devices = _devices(target)[:chips]
     options = compiler.get_compile_options(1, chips, np.array(devices).reshape(1, chips))
     build = options.executable_build_options
-    build.use_spmd_partitioning, build.use_shardy_partitioner = chips > 1, False
+    build.use_spmd_partitioning, build.use_shardy_partitioner = chips > 1 or is_shardy, is_shardy
     build.allow_spmd_sharding_propagation_to_output = list(is_free)
     return devices[0].client.compile(text.encode(), xla_client.DeviceList(tuple(devices)), options)
 
@@ -85,6 +86,9 @@ def _annotated(program: Program, mesh: Mapping[str, int]) -> tuple[str, list[boo
     with mlir.make_ir_context():
         module = ir.Module.parse(program.text)
         main: Any = ir.SymbolTable(module.operation)["main"]
+        is_free = [index not in program.aliases.values() for index in range(len(main.type.results))]
+        if program.specs is None:
+            return program.text, is_free
         arguments: list[dict[str, Any]] = [{} for _ in main.type.inputs]
         results: list[dict[str, Any]] = [{} for _ in main.type.results]
         for index, (kind, spec) in enumerate(zip(main.type.inputs, program.specs, strict=True)):
@@ -104,7 +108,7 @@ def _annotated(program: Program, mesh: Mapping[str, int]) -> tuple[str, list[boo
                 operation.attributes["call_target_name"] = ir.StringAttr.get("Sharding")
                 operation.attributes["backend_config"] = ir.StringAttr.get("")
                 operation.attributes["mhlo.sharding"] = ir.StringAttr.get(_sharding(spec, mesh))
-        return str(module), [index not in program.aliases.values() for index in range(len(results))]
+        return str(module), is_free
 
 
 def _sharding(spec: Spec, mesh: Mapping[str, int]) -> str:

@@ -13,6 +13,7 @@ import torch
 from torch.nn import Module
 from typing_extensions import Self
 
+from sparkgap.backends import xla
 from sparkgap.cluster import batching
 from sparkgap.cluster import sharding as shardings
 from sparkgap.dry_run import chips
@@ -50,15 +51,16 @@ class Session:
             raise ValueError(
                 f"timeout={timeout!r} is not valid. Pass a number of seconds, such as {DEFAULT_TIMEOUT:g}."
             )
-        if missing := [name for name in ("torch_xla", "libtpu", "jax", "cloudpickle") if not util.find_spec(name)]:
+        if missing := [name for name in ("libtpu", "jax", "cloudpickle") if not util.find_spec(name)]:
             raise ModuleNotFoundError(
-                f"Preflight needs {' and '.join(missing)}. On Linux x86-64, install sparkgap's `preflight` extra: "
-                "pip install 'sparkgap[preflight]'",
+                f"Preflight needs {' and '.join(missing)}. On Linux x86-64, run pip install 'sparkgap[jax-tpu]', or "
+                "for the torch_xla engine pip install 'sparkgap[preflight]'",
                 name=missing[0],
             )
         self._timeout = timeout
         self._tracer = Worker("sparkgap.dry_run.tracer", "tracing the step", {"TPU_ACCELERATOR_TYPE": "none"})
-        flags = f"{_LIBTPU_FLAGS} {os.environ.get('LIBTPU_INIT_ARGS', '')}".strip()
+        own_flags = _LIBTPU_FLAGS if xla.engine_name() == "torch_xla" else ""
+        flags = f"{own_flags} {os.environ.get('LIBTPU_INIT_ARGS', '')}".strip()
         self._compiler = Worker("sparkgap.dry_run.compiler", "compiling", {"LIBTPU_INIT_ARGS": flags})
         self._limits: dict[str, int] = {}
 

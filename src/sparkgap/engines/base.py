@@ -25,6 +25,20 @@ class HostRoundTrip(Exception):
 class DeviceLost(RuntimeError):
     """A program has failed on the device, so tensors that depend on it have no values."""
 
+    @classmethod
+    def after(cls, cause: str, sizes: str = "") -> "DeviceLost":
+        """`cause` is XLA's message. `sizes` is a sentence that is of use if memory ran out."""
+        is_memory = any(sign in cause.lower() for sign in ("out of memory", "resource_exhausted"))
+        remedy = (
+            f"{sizes}Use a smaller batch with accumulate_grad_batches, precision='bf16-mixed', activation "
+            "checkpointing, or XLAStrategy(sharding='fsdp') on several devices. Then resume"
+        )
+        return cls(
+            f"A program failed on the device: {cause}\nIt may have been launched a step before this call. The tensors "
+            f"that it was to compute or update have no values now. {remedy if is_memory else 'Resume'} from the last "
+            "checkpoint with a new model."
+        )
+
 
 class Rehearsal(NamedTuple):
     """What a function does, learnt without running it on real data."""
@@ -92,6 +106,9 @@ class Engine(ABC):
 
 class ReplayEngine(Engine):
     """Also runs functions of tensors as compiled programs: a whole step, a piece of one, or an update."""
+
+    name: str
+    """For the report."""
 
     @abstractmethod
     def rehearse(self, function: TensorFunction, inputs: Sequence[Tensor]) -> Rehearsal:

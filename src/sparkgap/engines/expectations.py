@@ -38,14 +38,18 @@ def layouts(result: Any) -> list[Layout | None]:
     return [(part.shape, part.dtype) if isinstance(part, Tensor) else None for part in parts]
 
 
-def expected(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Layout | None] | None:
+def expected(
+    operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], describe: Callable[[Any], list[Any]] = layouts
+) -> list[Any] | None:
     """The shapes and dtypes of the results, or None if they depend on values. Raises Objection.
+
+    `describe` may add to each shape and dtype.
 
     torch's meta kernel gives them at no cost, but lets most wrong dtypes pass. So unless all tensors have the same
     floating dtype, the CPU's kernel is tried on tensors of one element. It runs at full size only to settle a doubt.
     """
 
-    def attempt(make: Callable[[Tensor], Tensor], device: str) -> list[Layout | None] | None:
+    def attempt(make: Callable[[Tensor], Tensor], device: str) -> list[Any] | None:
         def replaced(value: Any) -> Any:
             if isinstance(value, torch.Generator | torch.device):
                 return None if isinstance(value, torch.Generator) else torch.device(device)
@@ -58,7 +62,7 @@ def expected(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) 
             )
 
         try:
-            return layouts(operator(*map(replaced, args), **{name: replaced(each) for name, each in kwargs.items()}))
+            return describe(operator(*map(replaced, args), **{name: replaced(each) for name, each in kwargs.items()}))
         except Exception:
             return None
 
@@ -70,11 +74,11 @@ def expected(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     draws = torch.Tag.nondeterministic_seeded in operator.tags
     with warnings.catch_warnings(), torch.random.fork_rng([], draws, device_type="cpu"), torch.no_grad():
         warnings.simplefilter("ignore")
-        found = None if is_tiny else attempt(lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta"), "meta")
+        found = None if is_tiny else attempt(_without_data, "meta")
         if found is not None and is_usual:
             # The meta kernels of normalisations keep their statistics in float32, as a GPU does.
             return [
-                each and (each[0], tensors[0].dtype if tensors and each[1] == torch.float32 else each[1])
+                each and (each[0], tensors[0].dtype if tensors and each[1] == torch.float32 else each[1], *each[2:])
                 for each in found
             ]
         small = found and attempt(lambda x: _filled(x, [min(size, 1) for size in x.shape], 0), "cpu")
@@ -85,6 +89,10 @@ def expected(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) 
             if found := attempt(lambda x, whole=whole: _filled(x, x.shape, whole), "cpu"):  # type: ignore[misc]
                 return None if torch.Tag.dynamic_output_shape in operator.tags else found
     raise Objection
+
+
+def _without_data(like: Tensor) -> Tensor:
+    return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="meta")
 
 
 def _filled(like: Tensor, shape: Any, whole: int) -> Tensor:

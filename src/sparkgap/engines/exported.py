@@ -25,9 +25,9 @@ class Settings(NamedTuple):
 
 class Program(NamedTuple):
     text: str
-    """StableHLO for one device, on the global batch."""
-    specs: list[Spec]
-    """How each argument lies on the mesh."""
+    """StableHLO, on the global batch."""
+    specs: list[Spec] | None
+    """How each argument lies on the mesh, or None if the text says so itself, for the partitioner Shardy."""
     aliases: dict[int, int]
     """The result that takes over each donated argument."""
     idle_bytes: int

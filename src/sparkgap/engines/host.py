@@ -48,3 +48,10 @@ def refusal(operator: Operator, problem: str) -> str:
     """The text of an error, with the operator and the user's line."""
     line = locations.innermost((frame.f_code.co_filename, n) for frame, n in reversed(list(traceback.walk_stack(None))))
     return f"{operator.name()}{f' at {line}' if line else ''} {problem}"
+
+
+def mixed_devices(on_host: Tensor) -> str:
+    return (
+        f"got a CPU tensor of shape {list(on_host.shape)} beside tensors on the XLA device. "
+        "Make it with device=x.device, or register it as a buffer of the module."
+    )

@@ -34,9 +34,9 @@ class DeviceAccelerator(Accelerator):
 
     @override
     def setup_device(self, device: torch.device) -> None:
-        if device.type != self.backend.device_type:
+        if device.type != self.backend.device_type and device.type != self.backend.device_at().type:
             raise MisconfigurationException(
-                f"{type(self).__name__} needs a device of type {self.backend.device_type!r}, but the strategy's is "
+                f"{type(self).__name__} needs a device of type {self.backend.device_at().type!r}, but the strategy's is "
                 f"{str(device)!r}. {self._remedy()}"
             )
         self.backend.require()
@@ -98,7 +98,7 @@ class DeviceAccelerator(Accelerator):
 
 
 class XLAAccelerator(DeviceAccelerator):
-    """Any PJRT device that torch_xla drives: TPU, CPU, Neuron or a plug-in. `PJRT_DEVICE` chooses among them."""
+    """Any XLA device that JAX or torch_xla drives: TPU, CPU, GPU or a plug-in. `PJRT_DEVICE` chooses among them."""
 
     backend: ClassVar[Any] = catalogue.backend("xla")
     _usual_strategy = "SingleDeviceXLAStrategy"
@@ -129,7 +129,7 @@ class XLAAccelerator(DeviceAccelerator):
     def get_parallel_devices(cls, devices: Any) -> list[torch.device]:
         parsed = cls.parse_devices(devices)
         indices = range(parsed) if isinstance(parsed, int) else parsed
-        return [torch.device(cls.backend.device_type, index) for index in indices]
+        return [torch.device(cls.backend.device_at().type, index) for index in indices]
 
 
 class TPUAccelerator(XLAAccelerator):

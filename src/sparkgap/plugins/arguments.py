@@ -26,7 +26,7 @@ def on_one_of_host(
         accelerator: An `XLAAccelerator` (the default) or a `TPUAccelerator`.
         checkpoint_io: An `XLACheckpointIO` (the default), a subclass of `TorchCheckpointIO`, or a wrapper.
         precision_plugin: An `XLAPrecision`. By default `Trainer(precision=...)` decides.
-        debug: Print torch_xla's analysis of each compile and execution.
+        debug: Print where each compile comes from. torch_xla also explains each execution.
         replay: `True` replays where that is sound and traces elsewhere, `False` always traces, and `"require"`
             raises instead of tracing.
     """

@@ -13,7 +13,7 @@ def migrate(strategy: Any) -> None:
     """Move what the strategy knew of its devices into a topology."""
     state = vars(strategy)
     topology = strategy._topology = strategy._topology_class(strategy)
-    topology.root_device = state.get("_root_device", topology.root_device)
+    topology.position = getattr(state.get("_root_device"), "index", None) or 0
     topology.index, topology.unit = state.pop("_chosen_index", None), state.pop("_unit", None)
     state.setdefault("_report", Report())
     if state.get("_launcher"):

@@ -87,4 +87,4 @@ class DevicePrecision(FabricPrecision):
         if self.precision != "bf16-mixed":
             return self._dtypes.forward_context()
         # Autocast's cache would keep a weight's cast across an update in manual optimization.
-        return torch.autocast(self._backend.device_type, torch.bfloat16, cache_enabled=False)
+        return torch.autocast(self._backend.device_at().type, torch.bfloat16, cache_enabled=False)

@@ -1,9 +1,7 @@
 """What all strategies have in common, on any device and for Trainer or Fabric."""
 
 import copy
-import warnings
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
@@ -12,6 +10,7 @@ import torch
 from torch import Tensor
 
 from sparkgap.backends import catalogue
+from sparkgap.core.environment import ignoring_warnings
 from sparkgap.report.record import Report
 from sparkgap.state import agreement, placement, sharded_checkpoint
 
@@ -128,7 +127,8 @@ class DeviceStrategy:
     def parallel_devices(self, devices: Any) -> None:
         self._parallel_devices = self._topology.choose(devices)
         if devices and self.accelerator.backend.can_replay and self.accelerator.backend.kind() == "TPU":
-            self._cleanup.enter_context(_hiding_idle_tpu_warning())
+            # Lightning recognises only its own accelerator, and is about to warn that the TPU is idle.
+            self._cleanup.enter_context(ignoring_warnings("TPU available but not used"))
 
     def barrier(self, name: str | None = None, *args: Any, **kwargs: Any) -> None:
         if self._topology.hosts:
@@ -172,7 +172,10 @@ class DeviceStrategy:
 
     def __getstate__(self) -> dict[str, Any]:
         state = getattr(self._stock, "__getstate__", lambda: vars(self))()
-        return {**state, **dict.fromkeys(self._of_run), "_cleanup": ExitStack()}
+        state = {**state, **dict.fromkeys(self._of_run), "_cleanup": ExitStack()}
+        if devices := state.get("_parallel_devices"):  # Only a process that has started JAX knows its device's name.
+            state["_parallel_devices"] = [torch.device(self.accelerator.backend.device_type, d.index) for d in devices]
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         getattr(self._stock, "__setstate__", vars(self).update)(state)
@@ -249,15 +252,3 @@ class DeviceStrategy:
             )
         write = partial(io.save_checkpoint, checkpoint, path, storage_options=storage_options)
         agreement.together(self._topology.gather, write if self._stock.is_global_zero else lambda: None)
-
-
-@contextmanager
-def _hiding_idle_tpu_warning() -> Iterator[None]:
-    """Lightning recognises only its own accelerator, and is about to warn that the TPU is idle."""
-    warnings.filterwarnings("ignore", message="TPU available but not used")
-    entry = warnings.filters[0]
-    try:
-        yield
-    finally:
-        if entry in warnings.filters:
-            warnings.filters.remove(entry)  # type: ignore[attr-defined]

@@ -77,6 +77,8 @@ class Report:
     """Time spent waiting for the loaders."""
     step_seconds: float = 0.0
     """The rest of the run: steps, hooks and logging."""
+    engine: str = ""
+    """What ran the programs: "jax" or "torch_xla". It is empty until a run has started."""
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=2)
@@ -89,6 +91,7 @@ class Report:
         }
         total = sum(times.values()) or 1
         sections: dict[str, list[object]] = {
+            "engine": [self.engine] if self.engine else [],
             "replayed steps": [f"{self.replayed_steps} training, {self.replayed_evaluation_steps} evaluation"],
             "traced steps": [f"{self.traced_steps} training, {self.traced_evaluation_steps} evaluation"],
             "time": [f"{seconds:.2f} s {name} ({seconds / total:.0%})" for name, seconds in times.items()],

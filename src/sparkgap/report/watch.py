@@ -20,7 +20,7 @@ class Watch:
         self, report: Report, engine: ReplayEngine, framework: tuple[str, ...], say: Callable[[str], None]
     ) -> None:
         """`framework` holds the folders of the library that runs the loop, whose own host reads are not the user's."""
-        self.report = report
+        self.report, report.engine = report, engine.name
         self.show_compiling: Callable[[], AbstractContextManager[None]] = nullcontext
         self.say = say
         self.cause = ""

@@ -43,18 +43,19 @@ class _Client:
 
     def compile(self, text, devices, options):
         import jax
-        from jaxlib.xla_client import DeviceList, XlaRuntimeError
+        from jax.errors import JaxRuntimeError
+        from jaxlib.xla_client import DeviceList
 
         # Only the program that asks for the limit has no attributes on its arguments.
         if (error := os.environ.get("STAND_IN_ERROR")) and b"tf.aliasing_output" in text:
-            raise XlaRuntimeError(error)
+            raise JaxRuntimeError(error)
         cpus = tuple(jax.devices("cpu")[device.id] for device in devices)
         executable = cpus[0].client.compile_and_load(text, DeviceList(cpus), options)
         stats = executable.get_compiled_memory_stats()
         results = stats.output_size_in_bytes - stats.alias_size_in_bytes
         used = (stats.argument_size_in_bytes + results + stats.temp_size_in_bytes) / 2**30
         if used > self.limit:
-            raise XlaRuntimeError(
+            raise JaxRuntimeError(
                 f"RESOURCE_EXHAUSTED: Ran out of memory in memory space hbm. Used {used:.2f}G of {self.limit}G hbm.\n"
                 f"    program {stats.temp_size_in_bytes / 2**20:.2f}M"
             )

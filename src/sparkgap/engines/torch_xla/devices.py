@@ -95,6 +95,10 @@ def count() -> int:
     return tpu_count() if kind() == "TPU" else private.chips.plugin_devices()
 
 
+def device(index: int) -> torch.device:
+    return torch.device("xla", index)
+
+
 def memory(device: torch.device) -> Memory | None:
     """None on the CPU backend, with some plug-ins, and in SPMD mode, where torch_xla has no figures."""
     with suppress(RuntimeError, KeyError):

@@ -15,7 +15,8 @@ from sparkgap.cluster.spec import Spec
 from sparkgap.core.torch_private import storage_id
 from sparkgap.engines.base import Layout, TensorFunction
 from sparkgap.engines.exported import PIN, Held, Program, bytes_per_chip
-from sparkgap.engines.torch_xla import bounds, private, program, reads
+from sparkgap.engines.lazy import bounds
+from sparkgap.engines.torch_xla import private, program, reads
 from sparkgap.engines.torch_xla.engine import XLAEngine
 
 

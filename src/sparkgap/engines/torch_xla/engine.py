@@ -10,26 +10,14 @@ from unittest import mock
 
 import torch
 import torch_xla
+import torch_xla.core.xla_model as xm
 from torch import Tensor
 
 from sparkgap.core import torch_private
 from sparkgap.core.environment import shared, trim_heap
 from sparkgap.engines.base import DeviceLost, Rehearsal, TensorFunction
-from sparkgap.engines.torch_xla import (
-    analysis,
-    bounds,
-    cache,
-    copies,
-    cuts,
-    failures,
-    inference,
-    keys,
-    private,
-    program,
-    reads,
-    recompute,
-    seeds,
-)
+from sparkgap.engines.lazy import bounds, inference, recompute
+from sparkgap.engines.torch_xla import analysis, cache, copies, cuts, failures, keys, private, program, reads, seeds
 from sparkgap.engines.torch_xla.kernels import install as kernels
 from sparkgap.engines.torch_xla.lazy import LazyDevice, detached
 
@@ -45,7 +33,7 @@ def _kernels(on_host: bool, on_mesh: bool) -> Iterator[None]:
             warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
             copies.separate_copies(library)
             reads.intercept_reads(library)
-            bounds.check_indices(library)
+            bounds.check_indices(library, "AutogradXLA", torch_private.is_lazy)
         with private.graphs.around_cuts(cuts.guarded):
             yield
 
@@ -53,11 +41,12 @@ def _kernels(on_host: bool, on_mesh: bool) -> Iterator[None]:
 _corrected_kernels = functools.cache(lambda *target: shared(lambda: _kernels(*target)))
 _offering_device_module = shared(seeds.offering_device_module)
 _following_precision = shared(keys.following_precision)
-_inference_as_no_grad = shared(inference.as_no_grad)
 _following_manual_seed = shared(lambda: torch_private.on_manual_seed(seeds.restart_all))
 
 
 class XLAEngine(LazyDevice):
+    name = "torch_xla"
+
     def __init__(self, index: int) -> None:
         cache.use_persistent_cache()
         devices = [torch_xla.device()] if private.runtime.is_spmd() else _start_devices()
@@ -79,7 +68,7 @@ class XLAEngine(LazyDevice):
             stack.callback(torch_xla.device, torch_xla.device().index)
             torch_xla.device(self.device.index)
             stack.enter_context(inference.autograd_state())
-            stack.enter_context(_inference_as_no_grad())
+            stack.enter_context(inference.as_no_grad())
             stack.enter_context(_following_precision())
             stack.enter_context(failures.outlasting(_corrected_kernels(self._is_host, self._is_mesh)))
             stack.enter_context(_following_manual_seed())
@@ -102,7 +91,7 @@ class XLAEngine(LazyDevice):
         reads.expect()
         bounds.pending.clear()
         self._fillers.clear()
-        self._ahead, self._oldest_check, self.last_draws = [], (None, 0), ()
+        self._ahead, self.last_draws = [], ()
 
     def new_compiles(self) -> list[float]:
         counter = private.graphs.compile_count()
@@ -158,7 +147,7 @@ class XLAEngine(LazyDevice):
         return program.XLAProgram(self, function, inputs, keep)
 
     def recomputed(self, region: Callable[..., Sequence[Any]], *args: Any, **options: Any) -> Sequence[Any]:
-        return recompute.recomputed(region, *args, **options)
+        return recompute.recomputed(xm.optimization_barrier_, region, *args, **options)
 
 
 def _start_devices() -> list[torch.device]:

@@ -18,7 +18,7 @@ def noted(error: RuntimeError) -> DeviceLost:
     global _cause
     if not isinstance(error, DeviceLost):
         _cause = str(error).strip()
-    return _explained()
+    return DeviceLost.after(str(_cause))
 
 
 def wait() -> None:
@@ -38,7 +38,7 @@ def is_lost(tensors: Sequence[Tensor]) -> bool:
 
 def refuse_lost(tensors: Sequence[Tensor]) -> None:
     if is_lost(tensors):
-        raise _explained()
+        raise DeviceLost.after(str(_cause))
 
 
 @contextmanager
@@ -59,12 +59,3 @@ def _forget_if_over() -> None:
     if _cause is not None and not private.graphs.lacks_data(living.tensors()):
         _cause = None
         _guards.close()
-
-
-def _explained() -> DeviceLost:
-    is_memory = any(sign in str(_cause).lower() for sign in ("out of memory", "resource_exhausted"))
-    remedy = "Use a smaller batch or model, and resume" if is_memory else "Resume"
-    return DeviceLost(
-        f"A program failed on the device: {_cause}\nIt may have been launched a step before this call. The tensors "
-        f"that it was to compute or update have no values now. {remedy} from the last checkpoint with a new model."
-    )

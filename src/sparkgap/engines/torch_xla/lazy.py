@@ -11,12 +11,10 @@ from torch_xla.core.xla_builder import create_placeholder_tensor
 
 from sparkgap.core import torch_private
 from sparkgap.engines.base import HostRoundTrip, Layout, ReplayEngine
-from sparkgap.engines.torch_xla import bounds, failures, living, private, reads, seeds
+from sparkgap.engines.lazy import bounds
+from sparkgap.engines.torch_xla import failures, living, private, reads, seeds
 
 _T = TypeVar("_T")
-
-# A run that reads nothing for this many launches pays for one small download, to have its indices checked.
-_MAX_UNCHECKED = 100
 
 
 class LazyDevice(ReplayEngine):
@@ -29,7 +27,6 @@ class LazyDevice(ReplayEngine):
         """The seeds that the last program with random operations needed."""
         self._ahead: list[tuple[Tensor, Tensor]] = []
         self._clean_at = -1
-        self._oldest_check: tuple[bounds.Check | None, int] = (None, 0)
         self._is_host = private.runtime.device_type() == "CPU"
 
     def flush(self) -> None:
@@ -115,11 +112,7 @@ class LazyDevice(ReplayEngine):
         return self.without_recording(private.graphs.upload, tensors, self.device)
 
     def _limit_unchecked(self) -> None:
-        """Call this before each launch."""
-        oldest = bounds.pending[0] if bounds.pending else None
-        launches = self._oldest_check[1] + 1 if oldest and oldest is self._oldest_check[0] else 0
-        self._oldest_check = (oldest, launches)
-        if launches >= _MAX_UNCHECKED:
+        if bounds.is_overdue():
             self.download([])
 
 

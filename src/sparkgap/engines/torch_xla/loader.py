@@ -7,7 +7,7 @@ import os
 import sys
 import sysconfig
 import warnings
-from importlib import metadata
+from importlib import metadata, util
 
 import torch
 from packaging.version import Version
@@ -16,7 +16,9 @@ from sparkgap.core import torch_settings
 
 SUPPORTED = (2, 9)
 _SERIES = "{}.{}".format(*SUPPORTED)
-_INSTALL = f"Install sparkgap's `xla` extra, or run: pip install 'torch=={_SERIES}.*' 'torch_xla=={_SERIES}.*'"
+ABSENT = "torch_xla is not installed"
+COMMAND = f"pip install 'torch=={_SERIES}.*' 'torch_xla=={_SERIES}.*'"
+_INSTALL = f"Install sparkgap's `xla` extra, or run: {COMMAND}"
 _FAST_EXTREMA = "--xla_cpu_enable_fast_min_max"
 _XRT_VARIABLES = ("XRT_TPU_CONFIG", "XRT_DEVICE_MAP", "XRT_WORKERS")
 
@@ -24,8 +26,6 @@ _XRT_VARIABLES = ("XRT_TPU_CONFIG", "XRT_DEVICE_MAP", "XRT_WORKERS")
 def load() -> None:
     """Import torch_xla, and keep it from the metadata host where no chip is attached."""
     if sys.modules.get("torch_xla") is None:
-        # A mismatched binary can abort the process, so versions are compared before the import.
-        _check_versions()
         _check_not_xrt()
     try:
         _import_without_side_effects()
@@ -82,16 +82,22 @@ def _forbid_metadata_queries() -> None:
             os.environ[name] = value
 
 
-def _check_versions() -> None:
+def objection() -> str | None:
+    """Why torch_xla cannot be used. A mismatched binary can abort the process, so this comes before the import."""
+    if sys.modules.get("torch_xla") is not None:
+        return None
+    if "torch_xla" in sys.modules or not util.find_spec("torch_xla"):
+        return ABSENT
     try:
         installed = metadata.version("torch_xla")
     except metadata.PackageNotFoundError:
-        return
+        return None
     if Version(installed).release[:2] != SUPPORTED:
         xrt = ", which defaults to the old XRT runtime" if Version(installed).release < (2, 1) else ""
-        raise ImportError(f"sparkgap needs torch_xla {_SERIES} and found {installed}{xrt}. {_INSTALL}")
+        return f"sparkgap needs torch_xla {_SERIES} and found {installed}{xrt}"
     if Version(str(torch.__version__)).release[:2] != SUPPORTED:
-        raise ImportError(f"torch_xla {installed} needs torch {_SERIES} and found {torch.__version__}. {_INSTALL}")
+        return f"torch_xla {installed} needs torch {_SERIES} and found {torch.__version__}"
+    return None
 
 
 def _check_not_xrt() -> None:
@@ -110,12 +116,6 @@ def _explain(error: ImportError) -> ImportError:
             f"torch_xla needs Python's shared library and cannot load it ({error}). On Debian or Ubuntu, run "
             f"`apt install libpython{series}`. With conda, pyenv or uv, add {sysconfig.get_config_var('LIBDIR')} "
             "to LD_LIBRARY_PATH."
-        )
-    if isinstance(error, ModuleNotFoundError) and (error.name or "torch_xla").startswith("torch_xla"):
-        return ModuleNotFoundError(
-            f"XLA devices need torch_xla, which is not installed and exists for Linux x86-64 only. {_INSTALL} "
-            "(on a TPU, install the `tpu` extra)",
-            name="torch_xla",
         )
     return ImportError(
         f"torch_xla does not load beside torch {torch.__version__} ({error}). The two need the same minor version. "

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from sparkgap.core.torch_private import storage_id
 from sparkgap.engines.base import Rehearsal, TensorFunction
-from sparkgap.engines.torch_xla import bounds, keys, private, reads
+from sparkgap.engines.lazy import bounds
+from sparkgap.engines.torch_xla import keys, private, reads
 from sparkgap.engines.torch_xla.lazy import LazyDevice
 
 _Lister = Callable[[Sequence[Tensor]], list[tuple[int, Tensor]]]

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from sparkgap.engines import host
 from sparkgap.engines.base import HostRoundTrip
-from sparkgap.engines.torch_xla import bounds, failures, keys, private
+from sparkgap.engines.lazy import bounds
+from sparkgap.engines.torch_xla import failures, keys, private
 
 listeners: list[Callable[[], None]] = []
 """Each is called just before user code reads a device value."""

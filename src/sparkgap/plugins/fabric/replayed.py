@@ -51,7 +51,7 @@ class ReplayedStep(Generic[_P, _T]):
 
     def _find_steps(self, tensors: list[Tensor]) -> FabricSteps | None:
         """Use the latest Fabric on the arguments' device, or else start that device. None means that there is none."""
-        device = next((tensor.device for tensor in tensors if tensor.device.type == _XLA.device_type), None)
+        device = next((tensor.device for tensor in tensors if tensor.device.type in _XLA.tensor_types), None)
         if self._steps and self._steps.is_active and device in (None, self._steps.session.engine.device):
             return self._steps
         steps = FabricSteps.latest(device)

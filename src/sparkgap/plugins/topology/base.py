@@ -22,10 +22,15 @@ class Topology(ABC):
     drives_several: ClassVar[bool] = False
     hosts: Hosts | None = None
     """Set where Lightning's ranks are hosts, which share one runtime and have no process group."""
+    position = 0
+    """The index of the device that tensors go to."""
 
     def __init__(self, strategy: Any) -> None:
         self._strategy = strategy
-        self.root_device = torch.device(self.backend.device_type, 0)
+
+    @property
+    def root_device(self) -> torch.device:
+        return self.backend.device_at(self.position)
 
     @property
     def backend(self) -> Any:

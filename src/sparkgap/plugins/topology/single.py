@@ -19,18 +19,18 @@ class OneOfHost(Topology):
 
     @override
     def configure(self, device: Any) -> dict[str, Any]:
-        self.index = _parse_index(device, self.backend.device_type)
+        self.index = _parse_index(device, self.backend.device_at().type)
         self.backend.require_single()
         if self.index is not None and self.index >= (count := self.backend.count()):
             raise ValueError(f"device={device!r} cannot be used: this host has {count} XLA device(s), from index 0.")
-        self.root_device = torch.device(self.backend.device_type, self.index or 0)
-        return {"device": self.root_device}
+        self.position = self.index or 0
+        return {"device": torch.device(self.backend.device_type, self.position)}  # A pickle may meet another engine.
 
     @override
     def choose(self, devices: list[torch.device]) -> list[torch.device]:
         index = devices[0].index if devices else 0
         if self.index is None:
-            self.root_device = torch.device(self.backend.device_type, index)
+            self.position = index
             _warn_of_idle(self.root_device, len(devices), "XLA devices", "XLAStrategy")
         elif index not in (0, self.index):
             raise MisconfigurationException(
@@ -41,7 +41,7 @@ class OneOfHost(Topology):
     @override
     def start(self) -> Engine:
         backend = self._strategy.accelerator.backend  # That for TPUs refuses any other device.
-        engine = backend.start(self.root_device.index)
+        engine = backend.start(self.position)
         rank_zero_info(f"sparkgap: using {engine.device} ({backend.kind()}), 1 of {backend.count()} XLA device(s)")
         return engine
 
@@ -102,7 +102,7 @@ def _parse_index(device: Any, device_type: str) -> int | None:
             parsed = int(device) if device.strip().isdecimal() else torch.device(device.strip())
         except RuntimeError:
             parsed = device
-    if isinstance(parsed, torch.device) and parsed.type == device_type:
+    if isinstance(parsed, torch.device) and parsed.type in (device_type, "xla"):
         return parsed.index
     if parsed is None or (type(parsed) is int and parsed >= 0):
         return parsed

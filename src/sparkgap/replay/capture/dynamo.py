@@ -177,11 +177,11 @@ class _Interception:
         stock_load, stock_call = InstructionTranslatorBase._load_attr, InstructionTranslatorBase.call_function
         stock_finish = OutputGraph.compile_subgraph
 
-        def load(tx: Any, instruction: Any) -> None:
-            owner, name = tx.stack[-1], instruction.argval
+        def load(tx: Any, attribute: Any) -> None:
+            owner, name = tx.stack[-1], getattr(attribute, "argval", attribute)  # torch 2.9 passes the instruction.
             stand_in = self._growth(owner, name) or _located(self._policy.attribute, _value(owner), name)
             if stand_in is None:
-                return stock_load(tx, instruction)
+                return stock_load(tx, attribute)
             tx.pop()
             tx.push(LambdaVariable(lambda *args, **kwargs: self._inline(tx, stand_in, owner, name, args, kwargs)))
 
@@ -246,7 +246,8 @@ class _Interception:
         if stand_in is effects.update_later and self._before_update is None:
             self._before_update = set(tx.output.graph.nodes)
         # The name comes first, because Dynamo looks at, and so guards, the first argument of any call.
-        return UserFunctionVariable(stand_in).call_function(tx, [ConstantVariable.create(name), owner, *args], kwargs)
+        function: Any = stand_in
+        return UserFunctionVariable(function).call_function(tx, [ConstantVariable.create(name), owner, *args], kwargs)
 
 
 @contextmanager
@@ -254,9 +255,9 @@ def _passing_strings_through() -> Iterator[None]:
     """Keep Dynamo from looking at, and so guarding, the strings that a step only returns or stores."""
     stock_realize = LazyVariableTracker.realize_all
 
-    def realize(value: Any, cache: Any = None) -> Any:
+    def realize(value: Any, cache: Any = None, **options: Any) -> Any:
         is_unread = type(value) is LazyVariableTracker and not value.is_realized() and value.peek_type() is str
-        return value if is_unread else stock_realize(value, cache)
+        return value if is_unread else stock_realize(value, cache, **options)
 
     with (
         mock.patch.object(LazyVariableTracker, "realize_all", realize),

@@ -15,7 +15,8 @@ from torch import Tensor
 from sparkgap.core import torch_operators, torch_private, trees
 from sparkgap.engines import expectations, host
 from sparkgap.engines.expectations import Layout
-from sparkgap.engines.torch_xla.kernels import domains, tables
+from sparkgap.engines.lazy import domains
+from sparkgap.engines.torch_xla.kernels import tables
 
 _MAX_PLANS = 4096
 _NARROW = (torch.bfloat16, torch.float16)
@@ -148,11 +149,7 @@ class _Guard:
     def _refuse_mixed_devices(self, args: tuple[Any, ...], error: Exception) -> None:
         for tensor in _tensors(args):
             if tensor.is_cpu and tensor.dim() and "XLA tensor" in str(error):
-                problem = (
-                    f"got a CPU tensor of shape {list(tensor.shape)} beside tensors on the XLA device. "
-                    "Make it with device=x.device, or register it as a buffer of the module."
-                )
-                raise RuntimeError(host.refusal(self.operator, problem)) from error
+                raise RuntimeError(host.refusal(self.operator, host.mixed_devices(tensor))) from error
 
 
 def _tensors(args: tuple[Any, ...]) -> list[Tensor]:

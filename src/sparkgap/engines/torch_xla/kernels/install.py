@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from sparkgap.core import torch_private
-from sparkgap.engines.torch_xla.kernels import autocast, convolutions, guard, lowerings, repairs, resizing, sparse
+from sparkgap.engines.lazy import autocast, sparse
+from sparkgap.engines.torch_xla.kernels import convolutions, guard, lowerings, repairs, resizing
 
 
 @contextmanager
@@ -27,8 +28,8 @@ def corrected_kernels(on_host: bool, on_mesh: bool) -> Iterator[None]:
             elif on_host:
                 lowerings.column_sums_as_products(library)
                 convolutions.convolutions_as_products(library)
-            autocast.autocast_as_on_cpu(library)
-            stack.enter_context(sparse.refusing_sparse_tensors(library))
+            autocast.autocast_as_on_cpu(library, "AutocastXLA", "xla")
+            stack.enter_context(sparse.refusing_sparse_tensors(library, "XLA"))
             guard.guard_operators(library)
         yield
 

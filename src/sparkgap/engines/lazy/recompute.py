@@ -3,13 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch_xla.core.xla_model as xm
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 
-def recomputed(region: Callable[..., Sequence[Any]], *args: Any, **options: Any) -> Sequence[Any]:
-    """Call `region` as `checkpoint` does with these options."""
+def recomputed(
+    fence: Callable[[list[Tensor]], None], region: Callable[..., Sequence[Any]], /, *args: Any, **options: Any
+) -> Sequence[Any]:
+    """Call `region` as `checkpoint` does with these options. `fence` passes tensors through XLA's barrier, in place."""
     grads: list[Tensor] = []
 
     # `checkpoint` insists that its arguments stay unchanged, which buffers need not.
@@ -22,7 +23,7 @@ def recomputed(region: Callable[..., Sequence[Any]], *args: Any, **options: Any)
         if grads:  # The compiler would otherwise merge the second pass with the first, or run it before it is needed.
             activations = [position for position in positions if _is_activation(args[position])]
             fenced = [tensor.detach().clone() for tensor in (*(values[position] for position in activations), *grads)]
-            xm.optimization_barrier_(fenced)
+            fence(fenced)
             values.update(
                 {position: copy.requires_grad_() for position, copy in zip(activations, fenced, strict=False)}
             )

@@ -16,12 +16,13 @@ _SPARSE_ARGUMENT = {"embedding": 4, "embedding_bag": 5, "embedding_bag.padding_i
 
 
 @contextmanager
-def refusing_sparse_tensors(library: torch.library.Library) -> Iterator[None]:
+def refusing_sparse_tensors(library: torch.library.Library, key: str) -> Iterator[None]:
+    """`key` is the dispatcher's name for the device."""
     for name, position in _SPARSE_ARGUMENT.items():
         operator = torch_operators.named(name)
-        kernel = partial(_look_up, operator, position, torch_private.kernel_in_force(name, "AutogradXLA"))
-        library.impl(operator, kernel, "AutogradXLA", with_keyset=True, allow_override=True)
-    with torch_operators.fallback(_refuse, ("SparseXLA", "SparseCsrXLA"), also=["_to_copy"]):
+        kernel = partial(_look_up, operator, position, torch_private.kernel_in_force(name, f"Autograd{key}"))
+        library.impl(operator, kernel, f"Autograd{key}", with_keyset=True, allow_override=True)
+    with torch_operators.fallback(_refuse, (f"Sparse{key}", f"SparseCsr{key}"), also=["_to_copy"]):
         yield
 
 

@@ -6,6 +6,7 @@ The device finds the lowest and highest index of each operation. Those two numbe
 import inspect
 import os
 import re
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -45,6 +46,9 @@ class _Use(NamedTuple):
 pending: list[Check] = []
 """The checks that no download has carried yet, oldest first."""
 _collected: list[Check] | None = None
+_oldest: tuple[weakref.ref[Tensor] | None, int] = (None, 0)
+"""The extremes of the oldest pending check, and the launches that it has waited for."""
+_MAX_UNCHECKED = 100
 
 _TORCH, _ENGINES = os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -62,6 +66,20 @@ def collecting() -> Iterator[list[Check]]:
 
 def add(check: Check) -> None:
     (pending if _collected is None else _collected).append(check)
+
+
+def complain_if(bad: Tensor, operator: str, complaint: str) -> None:
+    """Have a later download raise if any element of `bad` is true."""
+    limit = Limit(operator, "", 0, 1, locations.innermost(callers(within_kernel=True)), complaint)
+    add(Check([limit], torch.stack([bad.any().long()] * 2)))
+
+
+def is_overdue() -> bool:
+    """Ask before each launch. A run that reads nothing for long pays for one small download, to be checked."""
+    global _oldest
+    is_same = bool(pending) and _oldest[0] is not None and _oldest[0]() is pending[0].extremes
+    _oldest = (_oldest[0], _oldest[1] + 1) if is_same else (weakref.ref(pending[0].extremes) if pending else None, 0)
+    return _oldest[1] >= _MAX_UNCHECKED
 
 
 def judge(checks: Sequence[Check], values: Sequence[Tensor]) -> None:
@@ -153,20 +171,23 @@ _OPERATORS: list[tuple[str, Callable[..., list[_Use]], list[str]]] = [
 _KNOWN_AS = {"cross_entropy_loss": "cross_entropy", "nll_loss_nd": "nll_loss", "index": "tensor indexing"}
 
 
-def check_indices(library: torch.library.Library) -> None:
+def check_indices(library: torch.library.Library, key: str, is_own: Callable[[Tensor], bool]) -> None:
+    """`key` is the device's key for autograd, and `is_own` tells its tensors from Dynamo's stand-ins."""
     for noun, uses, names in _OPERATORS:
         for name in names:
-            library.impl(name, _checking(name, noun, uses), "AutogradXLA", with_keyset=True, allow_override=True)
+            kernel = _checking(torch_private.kernel_in_force(name, key), is_own, name, noun, uses)
+            library.impl(name, kernel, key, with_keyset=True, allow_override=True)
 
 
-def _checking(name: str, noun: str, uses: Callable[..., list[_Use]]) -> Callable[..., Any]:
-    kernel = torch_private.kernel_in_force(name, "AutogradXLA")
+def _checking(
+    kernel: Callable[..., Any], is_own: Callable[[Tensor], bool], name: str, noun: str, uses: Callable[..., list[_Use]]
+) -> Callable[..., Any]:
     operator = name.partition(".")[0]
 
     def checked(keys: Any, *args: Any, **kwargs: Any) -> Any:
         given = _from_the_start(*args) if uses is _from_either_end else args
-        # A backward pass uses the indices of its forward pass. Dynamo's stand-ins are not lazy, and have no values.
-        if not torch_private.is_lazy(args[0]) or torch_private.is_in_backward() or not (frames := callers()):
+        # A backward pass uses the indices of its forward pass. Dynamo's stand-ins have no values.
+        if not is_own(args[0]) or torch_private.is_in_backward() or not (frames := callers()):
             return kernel(keys, *given, **kwargs)
         # The check comes first, so that an operator which runs on the host carries it in its own download.
         location, checks = locations.innermost(frames), pending if _collected is None else _collected

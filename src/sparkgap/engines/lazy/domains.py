@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparkgap.core import locations
-from sparkgap.engines.torch_xla import bounds
+from sparkgap.engines.lazy import bounds
 
 Domain = tuple[str, Callable[..., Any]]
 """A complaint, and a function of a call's arguments that marks the bad elements, or returns None."""
@@ -30,9 +29,9 @@ def _no_distribution(weights: Tensor, *_: Any, **__: Any) -> Tensor:
 
 _PROBABILITY = "got a probability that is NaN or outside 0 to 1."
 DOMAINS: dict[str, Domain] = {
-    # sparkgap computes a remainder by `fmod`.
     **dict.fromkeys(
-        ("floor_divide", "div.Tensor_mode", "fmod.Tensor"), ("divided an integer by zero.", _zero_divisors)
+        ("floor_divide", "div.Tensor_mode", "fmod.Tensor", "remainder.Tensor"),
+        ("divided an integer by zero.", _zero_divisors),
     ),
     "binary_cross_entropy": (_PROBABILITY, lambda x, target, *_: _improbable(x, target)),
     "bernoulli": (_PROBABILITY, lambda p, **_: _improbable(p)),
@@ -44,5 +43,4 @@ DOMAINS: dict[str, Domain] = {
 def check(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     complaint, find = DOMAINS[name]
     if (bad := find(*args, **kwargs)) is not None and not bad.is_cpu:
-        limit = bounds.Limit(name, "", 0, 1, locations.innermost(bounds.callers(within_kernel=True)), complaint)
-        bounds.add(bounds.Check([limit], torch.stack([bad.any().long()] * 2)))
+        bounds.complain_if(bad, name, complaint)

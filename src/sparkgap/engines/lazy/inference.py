@@ -1,12 +1,16 @@
-"""Lazy tensors fail under `torch.inference_mode`, so during a run it means `no_grad`, which gives the same values."""
+"""During a run, `torch.inference_mode` means `no_grad`, which gives the same values.
+
+It skips the kernels above autograd, where indices are checked, and torch_xla's tensors fail under it.
+"""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from sparkgap.core import torch_private
+from sparkgap.core.environment import shared
 
 _never_left: list[Any] = []
 
@@ -25,8 +29,7 @@ class _NoGrad(torch_private.InferenceMode):
         torch.autograd.set_multithreading_enabled(has_threads)
 
 
-def as_no_grad() -> AbstractContextManager[Any]:
-    return torch_private.replacing_inference_mode(_NoGrad)
+as_no_grad = shared(lambda: torch_private.replacing_inference_mode(_NoGrad))
 
 
 @contextmanager

@@ -1,0 +1,61 @@
+"""The private names with which a device is added to torch from Python. They need torch 2.10 or newer."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.utils import backend_registration
+
+from sparkgap.core import torch_operators
+
+KEY = "PrivateUse1"
+_UNNAMED = "privateuseone"
+_C: Any = torch._C
+_set = torch_operators.on_cpu_kernel(torch.ops.aten.set_.source_Storage_storage_offset)
+
+
+def taken_by() -> str | None:
+    """torch has room for one such device in a process."""
+    name = str(_C._get_privateuse1_backend_name())
+    return None if name == _UNNAMED else name
+
+
+def add(name: str, module: Any) -> None:
+    """Add a device for good. `module` becomes `torch.<name>`."""
+    registration: Any = backend_registration
+    registration._setup_privateuseone_for_python_backend(name, module)
+    # torch.nn reads this copy of the name to choose its fused transformer kernels, which need nested tensors.
+    registration._privateuse1_backend_name = _UNNAMED
+
+
+def storage_without_data(device: torch.device, size: int) -> UntypedStorage:
+    return _C._construct_storage_from_data_pointer(0, device, size)
+
+
+def tensor_on(storage: UntypedStorage, dtype: torch.dtype, shape: Sequence[int], stride: Sequence[int]) -> Tensor:
+    return _set(_C._acc.create_empty_tensor((), dtype), storage, 0, shape, stride)
+
+
+def route_raw_access(is_own: Callable[[Any], bool], clone: Callable[[UntypedStorage], UntypedStorage]) -> None:
+    """Copying a storage, pickling and printing go past the dispatcher or take many operators.
+
+    They are replaced where `is_own` says so, which takes a tensor or a storage.
+    """
+
+    def replace(owner: Any, name: str, own: Callable[..., Any]) -> None:
+        stock = getattr(owner, name)
+
+        @functools.wraps(stock)
+        def routed(subject: Any, *args: Any) -> Any:
+            return own(stock, subject, *args) if is_own(subject) else stock(subject, *args)
+
+        setattr(owner, name, routed)
+
+    def on_host(stock: Callable[..., Any], tensor: Tensor, *args: Any) -> Any:
+        return stock(tensor.detach().cpu().requires_grad_(tensor.requires_grad), *args)
+
+    replace(UntypedStorage, "clone", lambda _, storage: clone(storage))
+    replace(Tensor, "_reduce_ex_internal", on_host)
+    replace(torch._tensor_str, "_tensor_str", on_host)

@@ -1,0 +1,43 @@
+"""Operators that are replaced above autograd, for a run, because their gradients are part of what is replaced.
+
+Each replacement returns NotImplemented for a call that it leaves to torch.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from sparkgap.core import torch_operators, torch_private, trees
+from sparkgap.core.torch_device import KEY
+from sparkgap.engines.jax import tensors
+from sparkgap.engines.jax.composites import attention, layers, recurrent
+
+_REPLACEMENTS: dict[str, Any] = {**attention.REPLACEMENTS, **recurrent.REPLACEMENTS, **layers.REPLACEMENTS}
+
+
+def install(library: torch.library.Library) -> dict[str, Callable[..., Any]]:
+    """Returns the kernels of the operators that torch defines by others."""
+    composite = set(torch_operators.with_kernel("CompositeImplicitAutograd"))
+    kernels: dict[str, Callable[..., Any]] = {}
+    for name, own in _REPLACEMENTS.items():
+        if name in composite:
+            kernels[name] = partial(_choose, own, torch_operators.composite(torch_operators.named(name)))
+            library.impl(name, kernels[name], f"Autograd{KEY}")
+        else:
+            stock = torch_private.kernel_in_force(name, f"Autograd{KEY}")
+            library.impl(name, partial(_choose_with_keys, own, stock), f"Autograd{KEY}", with_keyset=True)
+    return kernels
+
+
+def _choose(own: Callable[..., Any], stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    is_own = tensors.is_own(args[0]) and not any(each.is_complex() for each in trees.tensors_in(args))
+    result = own(*args, **kwargs) if is_own else NotImplemented
+    return stock(*args, **kwargs) if result is NotImplemented else result
+
+
+def _choose_with_keys(
+    own: Callable[..., Any], stock: Callable[..., Any], keys: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    return _choose(own, partial(stock, keys), *args, **kwargs)

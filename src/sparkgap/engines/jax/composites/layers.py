@@ -1,0 +1,150 @@
+"""Layers and losses whose backward kernels have no lowering, so that autograd must see how they are computed."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from jax import lax
+from jax import numpy as jnp
+from torch import Tensor
+
+from sparkgap.core import torch_operators
+from sparkgap.engines import expectations
+from sparkgap.engines.jax import functions, tensors
+from sparkgap.engines.jax.arrays import Array
+from sparkgap.engines.lazy import bounds
+
+_SUM, _MEAN, _MAX = range(3)
+_IMPOSSIBLE = -1e30
+"""A log-probability whose derivatives, unlike those of -inf, are numbers."""
+
+
+def _by_reference(name: str, /, *args: Any) -> Any:
+    operator = torch_operators.named(name)
+    try:
+        expectations.expected(operator, args, {})
+    except expectations.Objection:
+        return NotImplemented
+    if not args[0].numel() or args[0].dtype.itemsize < 4:
+        return NotImplemented
+    with torch.autocast(tensors.NAME, enabled=False):
+        return torch_operators.reference(operator)(*args)  # type: ignore[misc]
+
+
+def _weight_norm(direction: Tensor, size: Tensor, dim: int = 0) -> Tensor:
+    return direction * (size / torch.norm_except_dim(direction, 2, dim))
+
+
+def _randomly_leaky(
+    x: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, generator: Any = None
+) -> Any:
+    if not training or not x.is_floating_point() or lower > upper:
+        return NotImplemented if training or lower > upper else torch.nn.functional.leaky_relu(x, (lower + upper) / 2)
+    return torch.where(x > 0, x, x * torch.empty_like(x).uniform_(lower, upper, generator=generator))
+
+
+def _randomly_leaky_(x: Tensor, *options: Any) -> Any:
+    result = _randomly_leaky(x.clone(), *options)
+    return result if result is NotImplemented else x.copy_(result)
+
+
+def _embedding_bag(weight: Tensor, indices: Tensor, offsets: Tensor, *options: Any) -> Any:
+    options += (False, _SUM, False, None, False, None)[len(options) :]
+    by_frequency, mode, _, factors, has_end, padding = options
+    is_whole = {indices.dtype, offsets.dtype} <= {torch.int32, torch.int64} and indices.dim() == offsets.dim() == 1
+    is_usual = is_whole and weight.dim() == 2 and weight.is_floating_point() and weight.numel() and indices.numel()
+    fits = factors is None or (mode == _SUM and (factors.shape, factors.dtype) == (indices.shape, weight.dtype))
+    if not (is_usual and fits) or by_frequency or len(offsets) <= has_end or indices.is_cpu or offsets.is_cpu:
+        return NotImplemented
+    is_bad = (offsets[0] != 0) | (offsets[-1] > len(indices))
+    bounds.complain_if(is_bad, "embedding_bag", "got offsets that do not start at 0, or that go beyond the indices.")
+    padding = -1 if padding is None else padding % len(weight)
+    operands = [weight, indices, offsets, *[factors] * (factors is not None)]
+    (result,) = functions.differentiable(_bags, operands, mode=mode, has_end=has_end, padding=padding)
+    return result, *[indices.new_empty(0)] * 3  # The others serve torch's own backward kernel.
+
+
+def _bags(
+    weight: Array, indices: Array, offsets: Array, *factors: Array, mode: int, has_end: bool, padding: int
+) -> Any:
+    count, positions = len(offsets) - has_end, jnp.arange(len(indices))
+    bags = jnp.where(indices == padding, count, jnp.searchsorted(offsets, positions, "right") - 1)
+    rows = weight.at[indices].get(mode="clip").astype(jnp.promote_types(weight.dtype, np.float32))
+    sizes = jnp.zeros((count, 1), rows.dtype).at[bags].add(1, mode="drop")
+    zeros = jnp.zeros((count, rows.shape[1]), rows.dtype)
+    if mode == _MAX:  # The first of equal values gets the gradient.
+        largest = (zeros - jnp.inf).at[bags].max(lax.stop_gradient(rows), mode="drop")
+        places = jnp.where(rows < largest.at[bags].get(mode="clip"), len(rows), positions[:, None])
+        first = jnp.full(zeros.shape, len(rows)).at[bags].min(places, mode="drop")
+        return [jnp.where(sizes > 0, jnp.take_along_axis(rows, first, 0, mode="clip"), 0).astype(weight.dtype)]
+    sums = zeros.at[bags].add(rows * factors[0][:, None] if factors else rows, mode="drop")
+    return [(sums / jnp.maximum(sizes, 1) if mode == _MEAN else sums).astype(weight.dtype)]
+
+
+def _ctc_loss(scores: Tensor, labels: Tensor, *others: Any) -> Any:
+    lengths, label_lengths, blank, reduction, zero_infinity = others + (0, 1, False)[len(others) - 2 :]
+    batched = scores if scores.dim() != 2 else scores[:, None]
+    sizes = [
+        torch.as_tensor(each, device=getattr(each, "device", "cpu")).flatten() for each in (lengths, label_lengths)
+    ]
+    is_whole = not any(each.is_floating_point() or each.dtype == torch.bool for each in (labels, *sizes))
+    if batched.dim() != 3 or scores.dtype not in (torch.float32, torch.float64) or not is_whole or not labels.numel():
+        return NotImplemented
+    fits = {len(each) for each in sizes} == {batched.shape[1]} and (
+        labels.dim() == 1 or labels.shape[:-1] == sizes[0].shape
+    )
+    if not (fits and scores.numel() and 0 <= blank < scores.shape[-1]):
+        return NotImplemented
+    labels, lengths, label_lengths = (each.to(scores.device, torch.int64) for each in (labels, *sizes))
+    used = label_lengths.sum() if labels.dim() == 1 else label_lengths
+    is_bad = (lengths < 0) | (lengths > len(scores)) | (label_lengths < 0) | (used > labels.shape[-1])
+    is_bad |= used < len(labels) if labels.dim() == 1 else False
+    bounds.complain_if(is_bad, "ctc_loss", "got lengths that do not fit its inputs or its targets.")
+    operands = [batched, labels, lengths, label_lengths]
+    (losses,) = functions.differentiable(_alignments, operands, blank=blank, zero_infinity=zero_infinity)
+    if reduction == 0:
+        return losses if scores.dim() == 3 else losses[0]
+    return (losses / label_lengths.clamp(min=1)).mean() if reduction == 1 else losses.sum()
+
+
+def _alignments(scores: Array, labels: Array, lengths: Array, counts: Array, blank: int, zero_infinity: bool) -> Any:
+    """The states are the labels, with a blank before, between and after them."""
+    if labels.ndim == 1:
+        starts = jnp.cumsum(counts) - counts
+        labels = labels.at[starts[:, None] + jnp.arange(min(len(labels), len(scores) + 1))].get(mode="clip")
+    states = jnp.full((len(labels), 2 * labels.shape[1] + 1), blank).at[:, 1::2].set(labels)
+    may_skip = states != jnp.roll(states, 2, 1)
+
+    def shifted(values: Array, by: int) -> Array:
+        return jnp.pad(values, ((0, 0), (by, 0)), constant_values=_IMPOSSIBLE)[:, :-by]
+
+    def step(old: Array, inputs: Sequence[Array]) -> tuple[Array, None]:
+        time, frame = inputs
+        reached = jnp.logaddexp(jnp.logaddexp(old, shifted(old, 1)), jnp.where(may_skip, shifted(old, 2), _IMPOSSIBLE))
+        new = jnp.maximum(reached + jnp.take_along_axis(frame, states, 1, mode="clip"), _IMPOSSIBLE)
+        return jnp.where(time < lengths[:, None], new, old), None
+
+    start = jnp.full(states.shape, _IMPOSSIBLE, scores.dtype).at[:, 0].set(0)
+    last = lax.scan(step, start, (jnp.arange(len(scores)), scores))[0]
+    ends = [jnp.take_along_axis(each, 2 * counts[:, None], 1, mode="clip")[:, 0] for each in (last, shifted(last, 1))]
+    losses = -jnp.logaddexp(*ends)
+    # torch's gradient is that of the logits behind a log-softmax, which adds the probabilities.
+    mass = jnp.where((jnp.arange(len(scores))[:, None] < lengths)[..., None], jnp.exp(scores), 0).sum((0, 2))
+    nothing = jnp.nan_to_num(mass - lax.stop_gradient(mass))
+    is_impossible = (losses > -_IMPOSSIBLE / 2) | (2 * counts >= states.shape[1])
+    return [jnp.where(is_impossible, 0 if zero_infinity else jnp.inf, losses + nothing)]
+
+
+REPLACEMENTS = {
+    **{
+        name: partial(_by_reference, name)
+        for name in ("grid_sampler_2d", "multi_margin_loss", "multilabel_margin_loss_forward")
+    },
+    **dict.fromkeys(("embedding_bag", "embedding_bag.padding_idx"), _embedding_bag),
+    **dict.fromkeys(("ctc_loss.IntList", "ctc_loss.Tensor"), _ctc_loss),
+    "_weight_norm": _weight_norm,
+    "rrelu": _randomly_leaky,
+    "rrelu_": _randomly_leaky_,
+}

@@ -1,0 +1,136 @@
+"""nn.RNN, nn.GRU and nn.LSTM. Each layer and direction is one loop in the program, whatever the length."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from jax import lax
+from jax import numpy as jnp
+from torch import Tensor
+
+from sparkgap.engines.jax import functions, tensors
+from sparkgap.engines.jax.arrays import Array
+from sparkgap.engines.jax.lowerings.products import product
+
+_GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
+
+
+def _advance(kind: str, from_input: Array, from_state: Array, state: Sequence[Array]) -> list[Array]:
+    if kind == "lstm":
+        enter, keep, new, show = jnp.split(from_input + from_state, 4, -1)
+        cell = lax.logistic(keep) * state[1] + lax.logistic(enter) * jnp.tanh(new)
+        return [lax.logistic(show) * jnp.tanh(cell), cell]
+    if kind == "gru":
+        (reset, keep, new), (old_reset, old_keep, old) = jnp.split(from_input, 3, -1), jnp.split(from_state, 3, -1)
+        new = jnp.tanh(new + lax.logistic(reset + old_reset) * old)
+        return [new + lax.logistic(keep + old_keep) * (state[0] - new)]
+    return [(jnp.tanh if kind == "rnn_tanh" else jax.nn.relu)(from_input + from_state)]
+
+
+def _layer(x: Array, lengths: Array, *given: Array, kind: str, has_biases: bool, is_reverse: bool) -> list[Array]:
+    """`given` holds the state and then the weights. A sequence keeps its state outside its length."""
+    count, dtype = 2 if kind == "lstm" else 1, jnp.promote_types(x.dtype, np.float32)
+    of_input, of_state, *rest = given[count:]
+    (input_bias, state_bias), projections = (rest[:2], rest[2:]) if has_biases else ((0, 0), rest)
+
+    def times(values: Array, weight: Array) -> Array:
+        return product(values.astype(weight.dtype), weight.T)
+
+    def step(state: list[Array], inputs: Any) -> tuple[list[Array], Array]:
+        time, from_input = inputs
+        new = _advance(kind, from_input, times(state[0], of_state) + state_bias, state)
+        new[0] = times(new[0], projections[0]) if projections else new[0]
+        new = [jnp.where(time < lengths[:, None], a, b) for a, b in zip(new, state, strict=True)]
+        return new, new[0]
+
+    inputs = (jnp.arange(len(x)), times(x, of_input) + input_bias)
+    last, outputs = lax.scan(step, [each.astype(dtype) for each in given[:count]], inputs, reverse=is_reverse)
+    return [outputs.astype(given[0].dtype), *(new.astype(old.dtype) for new, old in zip(last, given, strict=False))]
+
+
+def _layers(kind: str, x: Tensor, lengths: Tensor, hidden: Any, weights: list[Tensor], *options: Any) -> Any:
+    """`x` has the time first."""
+    has_biases, count, dropout, training, is_bidirectional = options
+    states, directions = list(hidden) if kind == "lstm" else [hidden], 1 + is_bidirectional
+    size, finals = len(weights) // (count * directions), []
+    for layer in range(count):
+        outputs = []
+        for index in range(layer * directions, (layer + 1) * directions):
+            own = _in_autocast([x, *weights[index * size : (index + 1) * size]])
+            operands = [own[0], lengths, *(state[index] for state in states), *own[1:]]
+            traits = {"kind": kind, "has_biases": has_biases, "is_reverse": index % directions == 1}
+            output, *final = functions.differentiable(_layer, operands, **traits)
+            outputs.append(output)
+            finals.append(final)
+        x = torch.cat(outputs, -1)
+        x = torch.dropout(x, dropout, training) if dropout and layer < count - 1 else x
+    return x, *(torch.stack(each) for each in zip(*finals, strict=True))
+
+
+def _in_autocast(operands: list[Tensor]) -> list[Tensor]:
+    if not torch.is_autocast_enabled(tensors.NAME) or operands[0].dtype == torch.float64:
+        return operands
+    return [each.to(torch.get_autocast_dtype(tensors.NAME)) for each in operands]
+
+
+def _is_regular(kind: str, x: Tensor, rows: int, hidden: Any, weights: list[Tensor]) -> bool:
+    """torch has the messages for the other calls."""
+    states = list(hidden) if kind == "lstm" else [hidden]
+    operands = [x, *states, *weights]
+    dtypes = {each.dtype for each in _in_autocast(operands)}
+    is_alike = len(dtypes) == 1 and x.is_floating_point() and len({each.device for each in operands}) == 1
+    fits = x.shape[-1] == weights[0].shape[-1] and all(each.dim() == 3 and each.shape[1] == rows for each in states)
+    return is_alike and fits and x.numel() > 0 and len(weights[0]) == _GATES[kind] * states[-1].shape[-1]
+
+
+def _as_on_cpu(kind: str, results: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """In autocast, a plain RNN's result is that of its products. The gated ones mix in their state."""
+    return tuple(_in_autocast(list(results)) if kind.startswith("rnn") else results)
+
+
+def _padded(kind: str, x: Tensor, hidden: Any, weights: list[Tensor], *options: Any) -> Any:
+    *options, is_batch_first = options  # type: ignore[assignment]
+    x = x.transpose(0, 1) if is_batch_first else x
+    if x.dim() != 3 or not _is_regular(kind, x, x.shape[1], hidden, weights):
+        return NotImplemented
+    lengths = torch.full((x.shape[1],), len(x), device=x.device)
+    output, *finals = _as_on_cpu(kind, _layers(kind, x, lengths, hidden, weights, *options))
+    return output.transpose(0, 1) if is_batch_first else output, *finals
+
+
+def _packed(kind: str, data: Tensor, batch_sizes: Tensor, hidden: Any, weights: list[Tensor], *options: Any) -> Any:
+    if data.dim() != 2 or not batch_sizes.is_cpu or not _is_regular(kind, data, int(batch_sizes[0]), hidden, weights):
+        return NotImplemented
+    is_used = torch.arange(int(batch_sizes[0]), device="cpu") < batch_sizes[:, None]
+    places = is_used.flatten().nonzero()[:, 0].to(data.device)
+    x = data.new_zeros(is_used.numel(), data.shape[1]).index_copy(0, places, data).view(*is_used.shape, -1)
+    output, *finals = _as_on_cpu(kind, _layers(kind, x, is_used.sum(0).to(data.device), hidden, weights, *options))
+    return output.flatten(0, 1).index_select(0, places), *finals
+
+
+def _cell(kind: str, x: Tensor, hidden: Any, *weights: Tensor | None) -> Any:
+    """On an added device, torch would call a fused kernel."""
+    states = list(hidden) if kind == "lstm" else [hidden]
+    of_input, of_state, input_bias, state_bias = (*weights, None, None)[:4]
+    from_input = torch.nn.functional.linear(x, of_input, input_bias)  # type: ignore[arg-type]
+    from_state = torch.nn.functional.linear(states[0], of_state, state_bias)  # type: ignore[arg-type]
+    if from_input.shape != from_state.shape or any(each.shape != states[0].shape for each in states):
+        return NotImplemented
+    new = functions.differentiable(_one_step, [from_input, from_state, *states], kind=kind)
+    return new if kind == "lstm" else new[0]
+
+
+def _one_step(from_input: Array, from_state: Array, *state: Array, kind: str) -> list[Array]:
+    dtype = jnp.result_type(from_input, state[-1])
+    wide = [each.astype(jnp.promote_types(dtype, np.float32)) for each in (from_input, from_state, *state)]
+    return [each.astype(dtype) for each in _advance(kind, wide[0], wide[1], wide[2:])]
+
+
+REPLACEMENTS = {
+    **{f"{kind}.input": partial(_padded, kind) for kind in _GATES},
+    **{f"{kind}.data": partial(_packed, kind) for kind in _GATES},
+    **{f"{kind}_cell": partial(_cell, kind) for kind in ("lstm", "gru")},
+}

@@ -1,0 +1,72 @@
+"""Call a function of JAX arrays on tensors, as one node of the tape."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import torch
+from cachetools import LRUCache
+from torch import Tensor
+
+from sparkgap.engines.jax import arrays, planning, tape, target, tensors
+from sparkgap.engines.jax.arrays import Array
+from sparkgap.engines.jax.tape import Plan
+from sparkgap.engines.jax.views import Layout
+
+Function = Callable[..., Sequence[Array]]
+_plans: LRUCache[Any, Plan] = LRUCache(4096)
+
+
+def apply(function: Function, operands: Sequence[Tensor], **options: Any) -> list[Tensor]:
+    """Autograd does not see the call. Plans are kept by the function and its options, so it must be no closure."""
+    layouts = tuple(map(Layout.of, operands))
+    key = (function, layouts, target.current.platform, target.current.whole, *options.items())
+    if key not in _plans:
+        jitted, results = planning.traced(lambda *given: list(function(*given, **options)), operands, ())
+        _plans[key] = Plan(
+            jitted, layouts, tuple(Layout.contiguous(arrays.torch_dtype(r.dtype), r.shape) for r in results)
+        )
+    return tape.call(_plans[key], operands)
+
+
+def differentiable(function: Function, operands: Sequence[Tensor], **options: Any) -> tuple[Tensor, ...]:
+    """The same with JAX's derivatives, of any order. All results must be floating.
+
+    Only the operands are kept for the backward pass, which computes the rest again.
+    """
+    return _Differentiable.apply(function, tuple(options.items()), *operands)
+
+
+def seed() -> Tensor:
+    """An operand from which `key` makes the key for a function's random numbers."""
+    return torch.empty(2, dtype=torch.int64, device=tensors.NAME).random_(2**32)
+
+
+def key(seed: Array) -> Array:
+    return jax.random.wrap_key_data(seed.astype("uint32"), impl="threefry2x32")
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, function: Function, options: Any, *operands: Tensor) -> tuple[Tensor, ...]:
+        context.function, context.options = function, options
+        context.save_for_backward(*operands)
+        return tuple(apply(function, operands, **dict(options)))
+
+    @staticmethod
+    def backward(context: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        wanted = context.needs_input_grad[2:]
+        options = {"of": context.function, "options": context.options, "wanted": wanted}
+        found = iter(differentiable(_pulled_back, [*context.saved_tensors, *grads], **options))
+        return None, None, *(next(found) if is_wanted else None for is_wanted in wanted)
+
+
+def _pulled_back(*given: Array, of: Function, options: Any, wanted: tuple[bool, ...]) -> Sequence[Array]:
+    operands, grads = given[: len(wanted)], list(given[len(wanted) :])
+
+    def function(*chosen: Array) -> list[Array]:
+        supply = iter(chosen)
+        merged = [next(supply) if is_wanted else each for each, is_wanted in zip(operands, wanted, strict=True)]
+        return list(of(*merged, **dict(options)))
+
+    return jax.vjp(function, *(each for each, is_wanted in zip(operands, wanted, strict=True) if is_wanted))[1](grads)

@@ -1,0 +1,78 @@
+"""Matrix products, distances and Fourier transforms."""
+
+from typing import Any
+
+import jax
+from jax import numpy as jnp
+
+from sparkgap.engines.jax.arrays import Array
+from sparkgap.engines.jax.lowerings.table import is_floating, lowering, table
+
+_NORMS = (("backward", "forward"), ("ortho", "ortho"), ("forward", "backward"))
+"""By torch's code for the scaling: NumPy's name for it in a transform, and in an inverse one."""
+
+
+def product(a: Array, b: Array) -> Array:
+    """16-bit floats are added up in float32."""
+    is_narrow = is_floating(a) and a.dtype.itemsize < 4
+    return jnp.matmul(a, b, preferred_element_type=jnp.float32 if is_narrow else None)
+
+
+def _sum(x: Array, term: Array, beta: Any, alpha: Any) -> Array:
+    """With beta=0, a NaN in `x` does not count."""
+    if not is_floating(term):
+        beta, alpha = int(beta), int(alpha)
+    term = term if alpha == 1 else alpha * term
+    return term if beta == 0 else term + (x if beta == 1 else beta * x.astype(term.dtype))
+
+
+table(
+    {
+        "mm.default bmm.default mv dot": product,
+        "vdot": lambda a, b: product(a.conj(), b),
+        "addmm.default addmv baddbmm.default": lambda x, a, b, beta, alpha: _sum(x, product(a, b), beta, alpha),
+        "addbmm": lambda x, a, b, beta, alpha: _sum(x, product(a, b).sum(0), beta, alpha),
+    },
+    takes_complex=True,
+    takes_empty=True,
+)
+
+
+def _distances(a: Array, b: Array, order: float, *_: Any) -> Array:
+    if order not in (1, 2):
+        raise NotImplementedError
+    gaps = a[..., :, None, :] - b[..., None, :, :]
+    if order == 1:
+        return (gaps * jnp.sign(gaps)).sum(-1)
+    squares = jnp.square(gaps).sum(-1)
+    return jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))
+
+
+table(
+    {
+        "_cdist_forward": _distances,
+        "_cdist_backward": lambda grad, a, b, order, _: jax.vjp(lambda a: _distances(a, b, order), a)[1](grad)[0],
+    }
+)
+
+
+def _transformed(x: Array, dims: list[int], scaling: int, is_forward: bool) -> Array:
+    """XLA transforms three dimensions at most."""
+    for dim in dims:
+        x = (jnp.fft.fft if is_forward else jnp.fft.ifft)(x, axis=dim, norm=_NORMS[scaling][not is_forward])
+    return x
+
+
+lowering("_fft_c2c", takes_complex=True)(_transformed)
+
+
+@lowering("_fft_r2c", takes_complex=True)
+def _from_real(x: Array, dims: list[int], scaling: int, is_one_sided: bool) -> Array:
+    if not is_one_sided:
+        return _transformed(x, dims, scaling, True)
+    return _transformed(jnp.fft.rfft(x, axis=dims[-1], norm=_NORMS[scaling][0]), dims[:-1], scaling, True)
+
+
+@lowering("_fft_c2r", takes_complex=True)
+def _to_real(x: Array, dims: list[int], scaling: int, length: int) -> Array:
+    return jnp.fft.irfft(_transformed(x, dims[:-1], scaling, False), length, dims[-1], _NORMS[scaling][1])

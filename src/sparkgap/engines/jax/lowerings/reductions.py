@@ -1,0 +1,142 @@
+"""Operators that combine or order the elements along dimensions."""
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+from jax import lax
+from jax import numpy as jnp
+
+from sparkgap.engines.jax import target
+from sparkgap.engines.jax.arrays import Array
+from sparkgap.engines.jax.lowerings.table import lowering, table
+
+# Above this many rows, XLA's CPU backend sums columns with a windowed reduction that it does not vectorise.
+_FEW_ROWS = 32
+
+
+def axes(x: Array, dims: Any) -> tuple[int, ...]:
+    """No dimension means all of them."""
+    dims = [dims] if isinstance(dims, int) else dims or range(x.ndim)
+    return tuple(sorted(dim % x.ndim for dim in dims))
+
+
+def total(x: Array, dims: Any = None, keepdim: bool = False) -> Array:
+    chosen = axes(x, dims)
+    rows, kept = math.prod(x.shape[: len(chosen)]), x.shape[len(chosen) :]
+    is_columns = chosen == tuple(range(len(chosen))) and rows > _FEW_ROWS and math.prod(kept) > 1
+    if is_columns and x.dtype == np.float32 and target.current.is_plain_cpu:
+        # With one row of ones, XLA would choose a slow matrix-vector loop. So there are two rows of halves.
+        return (jnp.full((2, rows), 0.5, x.dtype) @ x.reshape(rows, -1)).sum(0).reshape(kept)
+    return x.any(chosen) if x.dtype == bool else x.sum(chosen, x.dtype)
+
+
+def _mean(x: Array, dims: Any = None, keepdim: bool = False) -> Array:
+    return total(x, dims) / math.prod(x.shape[dim] for dim in axes(x, dims))
+
+
+def _moments(x: Array, dims: Any, correction: float | None, keepdim: bool) -> tuple[Array, Array]:
+    chosen = axes(x, dims)
+    count, mean = math.prod(x.shape[dim] for dim in chosen), x.mean(chosen, keepdims=True)
+    return jnp.square(x - mean).sum(chosen) / max(count - (1 if correction is None else correction), 0), mean
+
+
+def _deviation_and_mean(*args: Any, **options: Any) -> tuple[Array, Array]:
+    variance, mean = _moments(*args, **options)
+    return jnp.sqrt(variance), mean
+
+
+def _norm(x: Array, order: float, dims: Any = None, keepdim: bool = False) -> Array:
+    sizes, chosen, order = abs(x), axes(x, dims), 2 if order is None else order
+    if math.isinf(order):
+        return sizes.max(chosen) if order > 0 else sizes.min(chosen)
+    if order in (0, 1):
+        return (sizes if order else sizes != 0).sum(chosen)
+    return jnp.sqrt((sizes * sizes).sum(chosen)) if order == 2 else (sizes**order).sum(chosen) ** (1 / order)
+
+
+def _position(find: Any, x: Array, dim: int | None, keepdim: bool = False) -> Array:
+    return find(x, dim)
+
+
+def _truth(combine: Any, x: Array, dims: Any = None, keepdim: bool = False) -> Array:
+    return x != 0 if dims == [] else combine(x != 0, axes(x, dims))
+
+
+def _sort(x: Array, stable: bool | None, dim: int, descending: bool) -> tuple[Array, Array]:
+    order = jnp.argsort(x, dim, stable=True, descending=descending)
+    return jnp.take_along_axis(x, order, dim), order
+
+
+def _largest(x: Array, count: int, dim: int, largest: bool, is_sorted: bool) -> tuple[Array, Array]:
+    order = lax.slice_in_dim(jnp.argsort(x, dim, stable=True, descending=largest), 0, count, axis=dim)
+    return jnp.take_along_axis(x, order, dim), order
+
+
+def _search(ordered: Array, x: Array, out_int32: bool, right: bool, side: Any = None, sorter: Any = None) -> Array:
+    if sorter is not None or (right and side == "left"):
+        raise NotImplementedError
+    search = partial(jnp.searchsorted, side="right" if right or side == "right" else "left")
+    return search(ordered, x) if ordered.ndim == 1 else jnp.vectorize(search, signature="(n),(m)->(m)")(ordered, x)
+
+
+def _running(is_better: Any, x: Array, dim: int) -> tuple[Array, Array]:
+    def better(old: Any, new: Any) -> tuple[Array, ...]:
+        takes = jnp.isnan(new[0]) | (~jnp.isnan(old[0]) & is_better(new[0], old[0]))
+        return tuple(jnp.where(takes, b, a) for a, b in zip(old, new, strict=True))
+
+    return lax.associative_scan(better, (x, lax.broadcasted_iota(np.int32, x.shape, dim % x.ndim)), axis=dim % x.ndim)
+
+
+table(
+    {"sum.dim_IntList sum.default": total, "mean.dim mean.default": _mean},
+    casts="first",
+    needs_dims=True,
+    takes_complex=True,
+    takes_empty=True,
+)
+table(
+    {
+        "prod.default prod.dim_int": lambda x, dim=None, keepdim=False: jnp.prod(x, dim),
+        "cumsum.default": lambda x, dim: jnp.cumsum(x, dim),
+        "cumprod.default": lambda x, dim: jnp.cumprod(x, dim),
+        "logcumsumexp.default": lambda x, dim: lax.associative_scan(jnp.logaddexp, x, axis=dim % x.ndim),
+        "var.correction": lambda *args, **options: _moments(*args, **options)[0],
+        "std.correction": lambda *args, **options: _deviation_and_mean(*args, **options)[0],
+        "var_mean.correction": _moments,
+        "std_mean.correction": _deviation_and_mean,
+        "linalg_vector_norm norm.ScalarOpt_dim norm.ScalarOpt_dim_dtype": _norm,
+        "linalg__powsum": lambda x, order, dims, keepdim: (abs(x) ** order).sum(axes(x, dims)),
+    },
+    casts="first",
+    needs_dims=True,
+)
+table(
+    {
+        "amax max.default": lambda x, dims=None, keepdim=False: x.max(axes(x, dims)),
+        "amin min.default": lambda x, dims=None, keepdim=False: x.min(axes(x, dims)),
+        "aminmax": lambda x, dim, keepdim: (x.min(dim), x.max(dim)),
+        "max.dim": lambda x, dim, keepdim: (x.max(dim), x.argmax(dim)),
+        "min.dim": lambda x, dim, keepdim: (x.min(dim), x.argmin(dim)),
+        "argmax": partial(_position, jnp.argmax),
+        "argmin": partial(_position, jnp.argmin),
+        "all.default all.dim all.dims": partial(_truth, jnp.all),
+        "any.default any.dim any.dims": partial(_truth, jnp.any),
+        "count_nonzero.dim_IntList": lambda x, dims: (x != 0).sum(axes(x, dims)),
+        "sort.stable": _sort,
+        "topk": _largest,
+        "cummax.default": partial(_running, jnp.greater_equal),
+        "cummin.default": partial(_running, jnp.less_equal),
+        "searchsorted.Tensor": _search,
+        "bucketize.Tensor": lambda x, bounds, out_int32, right: _search(bounds, x, out_int32, right),
+    },
+    needs_dims=True,
+)
+
+
+@lowering("median.default")
+def _median(x: Array) -> Array:
+    """The lower of two middles. NaN is sorted last, and makes the result NaN."""
+    ordered = jnp.sort(x.ravel())
+    return jnp.where(jnp.isnan(ordered[-1]), ordered[-1], ordered[(x.size - 1) // 2])

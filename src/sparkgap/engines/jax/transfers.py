@@ -1,0 +1,96 @@
+"""Tensors to the device and back."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sparkgap.engines.base import DeviceLost, HostRoundTrip
+from sparkgap.engines.jax import arrays, launches, tape, target, tensors
+from sparkgap.engines.jax.tensors import Value
+from sparkgap.engines.jax.views import Layout
+from sparkgap.engines.lazy import bounds
+
+_SMALL_BYTES = 2**20
+
+listeners: list[Callable[[], None]] = []
+"""Each is called just before user code reads a device value."""
+
+
+def upload(sources: Sequence[Tensor], shardings: Sequence[Any] = ()) -> list[Tensor]:
+    """The copies are contiguous. One without a sharding lies whole."""
+    return [tensors.new(value, value.form.layout) for value in uploaded_values(sources, shardings)]
+
+
+def uploaded_values(sources: Sequence[Tensor], shardings: Sequence[Any] = ()) -> list[Value]:
+    where, values, due = target.current, [], []
+    for index, source in enumerate(sources):
+        sharding = (shardings[index] if index < len(shardings) else None) or where.whole
+        value = Value(tensors.form_of(source.shape, source.dtype, sharding), where.staged(source))
+        values.append(value)
+        if tape.current.is_scratch:
+            continue
+        if where.is_mesh or value.form.nbytes > _SMALL_BYTES or source.requires_grad:
+            due.append(value)
+        else:
+            launches.upload_with_launches(value)
+    sent = where.put([value.array for value in due], [value.form.sharding for value in due]) if due else ()
+    for value, array in zip(due, sent, strict=True):
+        value.array = array
+    return values
+
+
+def download(sources: Sequence[Tensor], checks: Sequence[bounds.Check] = bounds.pending) -> list[Tensor]:
+    """One transfer, which carries those of `checks` that need no program of their own."""
+    if tape.current.is_scratch:
+        raise HostRoundTrip("a copy to the host")
+    with torch.no_grad():
+        sources = [each if _travels_as_it_is(each) else each.clone() for each in sources]
+    if any(tensors.value_of(each).tape for each in sources):
+        launches.flush()
+    checks = [check for check in checks if _has_array(tensors.value_of(check.extremes))]
+    everything = [*sources, *(check.extremes for check in checks)]
+    values = {id(value): value for value in map(tensors.value_of, everything) if value.array is not None}
+    if lost := next((value.array for value in values.values() if isinstance(value.array, DeviceLost)), None):
+        raise DeviceLost(*lost.args)
+    try:
+        fetched = dict(zip(values, target.current.fetch([v.array for v in values.values()]), strict=True))
+    except (RuntimeError, ValueError) as error:
+        bounds.pending.clear()
+        raise target.current.lost(error) from error
+    copies = [_viewed(each, fetched.get(id(tensors.value_of(each)))) for each in everything]
+    bounds.judge(checks, copies[len(sources) :])
+    return copies[: len(sources)]
+
+
+def read(tensor: Tensor) -> Tensor:
+    """For a read that the user's code makes."""
+    for listener in () if tape.current.is_scratch else listeners:
+        listener()
+    return download([tensor])[0]
+
+
+def _has_array(value: Value) -> bool:
+    return value.array is not None and not isinstance(value.array, DeviceLost)
+
+
+def _travels_as_it_is(tensor: Tensor) -> bool:
+    """A view is taken on the host, which spares a compile, unless it is a small part of a large storage."""
+    is_marked = tensor.is_conj() or tensor.is_neg()
+    return not is_marked and tensors.value_of(tensor).form.nbytes <= max(_SMALL_BYTES, 4 * tensor.nbytes)
+
+
+def _viewed(tensor: Tensor, storage: np.ndarray[Any, Any] | None) -> Tensor:
+    layout = Layout.of(tensor)
+    if storage is None or not math.prod(layout.shape):
+        return torch.zeros(layout.shape, dtype=layout.dtype, device="cpu")
+    if storage.shape == layout.shape and tensors.is_whole_storage(tensor):
+        return arrays.to_tensor(storage, layout.dtype)
+    dtype, dense = arrays.numpy_dtype(layout.dtype), layout.dense()
+    steps = [step * dtype.itemsize for step in layout.stride]
+    raw = np.ascontiguousarray(storage).reshape(-1).view(np.uint8)
+    view: Any = np.ndarray(layout.shape, dtype, raw, int(tensor.storage_offset()) * dtype.itemsize, steps)
+    return arrays.to_tensor(view.transpose(dense.order), layout.dtype).as_strided_(dense.shape, dense.stride)
