@@ -9,7 +9,7 @@ ONE := $(if $(filter torch_xla,$(ENGINE)),$(XLA),$(JAX))
 NO_METADATA := TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=none
 PARALLEL := -n 2 --dist loadgroup
 
-.PHONY: demo test test-mesh test-torch test-operators test-tpu-compiler lint bench
+.PHONY: demo test test-mesh test-torch test-torchvision test-operators test-tpu-compiler lint bench
 
 demo: $(JAX)/installed
 	$(JAX)/bin/sparkgap demo
@@ -44,6 +44,10 @@ test-mesh: mesh-in-$(ONE)
 
 test-torch: suite-in-.venv-torch-$(VERSION) mesh-in-.venv-torch-$(VERSION)
 
+test-torchvision: .venv-torch-2.14.1/installed
+	$(<D)/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1
+	$(NO_METADATA) $(<D)/bin/pytest -n 2 --torchvision tests/engines/on_jax/test_torchvision.py
+
 test-operators: $(ONE)/installed
 	$(NO_METADATA) $(ONE)/bin/python tests/operators/sweep.py $(ARGS)
 
@@ -59,6 +63,7 @@ lint: $(JAX)/installed
 bench: $(ENGINES:%=%/installed)
 	$(NO_METADATA) $(JAX)/bin/python benchmarks/speed.py $(ARGS)
 
+bench-mesh: $(XLA)/installed
 bench-preflight: $(ONE)/tpu-compiler
 bench-%: $(ONE)/installed
 	$(NO_METADATA) $(ONE)/bin/python benchmarks/$*.py

@@ -11,17 +11,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 import timing
-from contenders import CONTENDERS, XLA_PEERS
 from workloads import NAMES
 
 Results = dict[str, dict[str, timing.Figures]]
 
+OTHER_ENGINE = "sparkgap-torch_xla"
+XLA_PEERS = ("stock", "openxla", "hand-written")
+CONTENDERS = ("sparkgap", OTHER_ENGINE, *XLA_PEERS, "cpu", "inductor", "program", "looped-program")
 PAIR = ("sparkgap", "stock")
 PLAN = {
-    **{name: (tuple(CONTENDERS), 80) for name in NAMES},
+    **dict.fromkeys(NAMES, (CONTENDERS, 80)),
     "distilgpt2": (PAIR, 20),
-    "manual-mlp": (PAIR, 80),
-    "manual-deep": (PAIR, 40),
+    "manual-mlp": ((*PAIR, OTHER_ENGINE), 80),
+    "manual-deep": ((*PAIR, OTHER_ENGINE), 40),
 }
 """The contenders and the number of steps for each workload."""
 
@@ -65,6 +67,11 @@ def targets(results: Results) -> Iterator[Target]:
             yield Target(f"{workload}: step time, over the program's alone", slack, most=OVER_PROGRAM[workload])
         if workload == "distilgpt2":
             yield Target(f"{workload}: peak memory, over stock's", ours.peak_mb / stock.peak_mb, most=0.7)
+    if all(OTHER_ENGINE in results.get(name, ()) for name in NAMES):
+        ratios = (results[name][OTHER_ENGINE].step_ms / results[name]["sparkgap"].step_ms for name in NAMES)
+        yield Target(
+            "geometric mean of the speed over the other engine's", statistics.geometric_mean(ratios), least=1.0
+        )
     if gains.keys() >= set(NAMES):
         mean = statistics.geometric_mean(gains[name] for name in NAMES)
         yield Target("geometric mean of the speed over stock's", mean, least=6.5)
@@ -112,7 +119,7 @@ def main() -> int:
     parser.add_argument("--runs", type=int, default=5, help="runs of each contender")
     peers = parser.add_mutually_exclusive_group()
     peers.add_argument("--peers", nargs="*", choices=list(CONTENDERS), help="compare with stock and these alone")
-    peers.add_argument("--no-peers", action="store_true", help="leave out stock too, and the rounds that time a start")
+    peers.add_argument("--no-peers", action="store_true", help="time only sparkgap's two engines")
     parser.add_argument("--against", nargs="+", default=[], metavar="COMMIT", help="add sparkgap as at each commit")
     parser.add_argument("--chart", type=Path, help="write a chart to this file")
     arguments = parser.parse_args()
@@ -138,7 +145,7 @@ def measure(arguments: argparse.Namespace, sources: dict[str, Path]) -> Results:
     for workload in arguments.workloads or (NAMES if arguments.no_peers else PLAN):
         names, steps = PLAN[workload]
         chosen = [name for name in names if arguments.peers is None or name in (*PAIR, *arguments.peers)]
-        chosen = [*(["sparkgap"] if arguments.no_peers else chosen), *sources]
+        chosen = [*(["sparkgap", OTHER_ENGINE] if arguments.no_peers else chosen), *sources]
         results[workload] = timing.take_turns(chosen, workload, steps, arguments.runs, sources)
         stock = results[workload].get("stock")
         if stock and workload in NAMES:

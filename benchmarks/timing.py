@@ -5,23 +5,22 @@ work counts. The contenders take turns for several runs, so that a slow minute o
 """
 
 import gc
-import multiprocessing
+import json
+import os
 import resource
 import statistics
+import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
-from unittest import mock
+from typing import Any, NamedTuple
 
-import contenders
-import torch
-import workloads
-
+ROOT = Path(__file__).parents[1]
+TORCH_XLA_PEERS = ("stock", "openxla", "hand-written", "mesh-hand-written")
 WARM_UP = 8
 
 
@@ -42,25 +41,57 @@ def median_step(times: Sequence[float]) -> float:
 
 
 def run_once(contender: str, name: str, steps: int) -> Figures:
+    import contenders  # The libraries are those of this process's environment.
+    import workloads
+
+    if contender in TORCH_XLA_PEERS:
+        import torch_xla_peers as contenders
     gc.collect()  # The last run's model is in a cycle with its Trainer.
     workload, losses, times = workloads.make(name, steps), [], []
 
-    def tick(loss: torch.Tensor) -> None:
+    def tick(loss: Any) -> None:
         losses.append(loss.item())
         times.append(time.perf_counter())
 
     start = time.perf_counter()
-    share = {**contenders.CONTENDERS, **contenders.ON_MESH}[contender](workload, tick)
+    share = contenders.CONTENDERS[contender](workload, tick)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     return Figures(1000 * median_step(times), times[0] - start, times[9] - start, peak, losses[-1], share or 1.0)
 
 
-def _run_from(source: Path | None, contender: str, name: str, steps: int) -> Figures:
-    figures = run_once("sparkgap" if source else contender, name, steps)
-    for key, module in list(sys.modules.items()):
-        if source and key.partition(".")[0] == "sparkgap" and not Path(module.__file__).is_relative_to(source):
-            raise RuntimeError(f"{contender} imported {module.__file__}, which is not in {source}. Check PYTHONPATH.")
-    return figures
+@contextmanager
+def _process(contender: str, source: Path | None) -> Iterator[Callable[[str, int], Figures]]:
+    """It runs in the environment of its engine, with an empty cache of compiled programs."""
+    is_old = source is not None and not (source / "sparkgap" / "engines" / "jax").exists()
+    on_torch_xla = is_old or contender in (*TORCH_XLA_PEERS, "sparkgap-torch_xla")
+    python = ROOT / ".venv-xla" / "bin" / "python" if on_torch_xla else sys.executable
+    source = source or ROOT / "src"
+    command = [python, __file__, "sparkgap" if "@" in contender else contender, source]
+
+    def run(workload: str, steps: int) -> Figures:
+        print(workload, steps, file=child.stdin, flush=True)
+        if not (answer := child.stdout.readline()):
+            raise RuntimeError(f"{contender} has failed on {workload}, with the error above.")
+        return Figures(*json.loads(answer))
+
+    with tempfile.TemporaryDirectory() as cache:
+        hub = os.environ.get("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")))
+        variables = {**os.environ, "PYTHONPATH": str(source), "XDG_CACHE_HOME": cache, "HF_HOME": hub}
+        with subprocess.Popen(
+            command, env=variables, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        ) as child:
+            yield run
+
+
+def _serve(contender: str, source: str) -> None:
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    for workload, steps in map(str.split, sys.stdin):
+        figures = run_once(contender, workload, int(steps))
+        for key, module in list(sys.modules.items()):
+            if key.partition(".")[0] == "sparkgap" and not Path(module.__file__).is_relative_to(source):
+                raise RuntimeError(f"{contender} imported {module.__file__}, which is not in {source}.")
+        print(json.dumps(figures), file=answers, flush=True)
 
 
 def take_turns(
@@ -70,17 +101,9 @@ def take_turns(
 
     A name in `sources` stands for sparkgap as it is in that folder.
     """
-
-    def run(name: str) -> Figures:
-        source = (sources or {}).get(name)
-        # A process starts at its first task, with a copy of this one's path.
-        with mock.patch.object(sys, "path", [str(source), *sys.path] if source else sys.path):
-            return processes[name].submit(_run_from, source, name, workload, steps).result()
-
     with ExitStack() as stack:
-        spawn = multiprocessing.get_context("spawn")
-        processes = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in names}
-        rounds = [{name: run(name) for name in names} for _ in range(runs)]
+        runners = {name: stack.enter_context(_process(name, (sources or {}).get(name))) for name in names}
+        rounds = [{name: run(workload, steps) for name, run in runners.items()} for _ in range(runs)]
     return {
         name: rounds[0][name]._replace(step_ms=statistics.median(figures[name].step_ms for figures in rounds))
         for name in names
@@ -100,3 +123,7 @@ def with_median_starts(figures: dict[str, Figures], workload: str, runs: int) ->
         )
         for name in figures
     }
+
+
+if __name__ == "__main__":
+    _serve(*sys.argv[1:])

@@ -16,11 +16,13 @@ def pytest_addoption(parser):
     parser.addoption("--device", default="xla", choices=names, help="the accelerator for tests/conformance")
     parser.addoption("--hardware", choices=names, help="the same, but on the real device")
     parser.addoption("--mesh", action="store_true", help="run tests/mesh, which puts the process in SPMD mode for good")
+    parser.addoption("--torchvision", action="store_true", help="also run the tests that need torchvision")
     parser.addoption("--tpu-compiler", action="store_true", help="run tests/dry_run with libtpu, not its stand-in")
 
 
 def pytest_ignore_collect(collection_path, config):
-    option = {"mesh": "mesh", "test_tpu_compiler.py": "tpu_compiler"}.get(collection_path.name)
+    options = {"mesh": "mesh", "test_tpu_compiler.py": "tpu_compiler", "test_torchvision.py": "torchvision"}
+    option = options.get(collection_path.name)
     return True if option and not config.getoption(option) else None
 
 
@@ -34,6 +36,7 @@ def pytest_configure(config):
     # The programs are tiny, so LLVM's optimiser would cost more than all else. XLA's own passes still run.
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
     os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # Tests count compiles, so no earlier run may help them.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Each child would compile the package again.
     if config.getoption("mesh"):
         os.environ["CPU_NUM_DEVICES"] = "4"
     if (vendor := STAND_INS / f"for_{config.getoption('device')}").is_dir():
@@ -100,14 +103,20 @@ def _isolated(tmp_path, monkeypatch, caplog):
 
 
 @pytest.fixture
-def same_on_both():
-    """Checks that a function of random tensors has the CPU's values and gradients on XLA."""
-    import torch
-    from harness import assert_same
-
+def runtime():
+    """The engine of one device, in the state that it has during a run."""
     from sparkgap.backends.xla import XLABackend
 
     runtime = XLABackend().start(0)
+    with runtime.activated():
+        yield runtime
+
+
+@pytest.fixture
+def same_on_both(runtime):
+    """Checks that a function of random tensors has the CPU's values and gradients on XLA."""
+    import torch
+    from harness import assert_same
 
     def results(function, shapes, device):
         torch.manual_seed(0)
@@ -118,7 +127,6 @@ def same_on_both():
         runtime.flush()
         return output, grads
 
-    with runtime.activated():
-        yield lambda function, *shapes: assert_same(
-            results(function, shapes, runtime.device), results(function, shapes, "cpu"), 2e-5
-        )
+    return lambda function, *shapes: assert_same(
+        results(function, shapes, runtime.device), results(function, shapes, "cpu"), 2e-5
+    )

@@ -202,11 +202,15 @@ class Jax:
 
     def _text(self, function, forms):
         import jax
+        from jaxlib.mlir.passmanager import PassManager
 
         from sparkgap.engines.jax import arrays, target
 
         with arrays.settings():
-            return jax.jit(function).lower(*map(target.abstract, forms)).as_text("hlo")
+            lowered = jax.jit(function).lower(*map(target.abstract, forms))
+        with lowered.compiler_ir().context:
+            PassManager.parse("builtin.module(inline)").run(lowered.compiler_ir().operation)
+        return lowered.as_text("hlo")
 
 
 KITS = {kit.name: kit for kit in [TorchXLA(), Jax()]}

@@ -192,9 +192,14 @@ def child_environment(**changes):
     return {name: value for name, value in merged.items() if value is not None}
 
 
-def python(*arguments, check=True, **environment):
+def python(*arguments, check=True, cwd=None, **environment):
     result = subprocess.run(
-        [sys.executable, *arguments], env=child_environment(**environment), capture_output=True, text=True, timeout=600
+        [sys.executable, *arguments],
+        cwd=cwd,
+        env=child_environment(**environment),
+        capture_output=True,
+        text=True,
+        timeout=600,
     )
     assert not check or result.returncode == 0, result.stdout + result.stderr
     return result

@@ -60,6 +60,7 @@ def test_a_tensor_without_a_buffer_is_found_behind_others(runtime):
 
 @pytest.mark.xla
 @pytest.mark.parametrize("generation", [None, 0, 1, 2])
+@pytest.mark.engine("torch_xla")
 def test_lazy_tensors_are_found_whatever_the_collector_has_done(runtime, generation):
     living.tensors()
     view = torch.ones(2, 5, device=runtime.device)[0]

@@ -12,7 +12,7 @@ from harness import Net, loader, matches_cpu, trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 def fails():
-    return pytest.raises(RuntimeError, match="(?s)program failed on the device: Out of memory.*smaller batch")
+    return pytest.raises(RuntimeError, match="(?s)program failed on the device: .*Out of memory.*smaller batch")
 
 class Greedy(Net):
     def training_step(self, batch, batch_idx):

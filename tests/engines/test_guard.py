@@ -7,16 +7,7 @@ from harness import assert_same
 from torch import nn
 from torch.nn import functional as F
 
-from sparkgap.backends.xla import XLABackend
-
 pytestmark = pytest.mark.xla
-
-
-@pytest.fixture
-def runtime():
-    runtime = XLABackend().start(0)
-    with runtime.activated():
-        yield runtime
 
 
 @pytest.mark.parametrize(
@@ -112,9 +103,8 @@ def test_random_operators_have_the_cpus_distribution(runtime, draw):
 def test_a_kind_of_call_is_judged_once(runtime, monkeypatch):
     from sparkgap.engines import expectations
 
-    calls, expected = [], expectations.expected
+    x, calls, expected = torch.ones(3, 1, 17, device=DEVICE), [], expectations.expected
     monkeypatch.setattr(expectations, "expected", lambda *args: calls.append(args[0]) or expected(*args))
-    x = torch.ones(3, 1, 17, device=DEVICE)
     for step in range(2, 6):
         x = x.addcdiv(x, x, value=-1 / step)
     assert calls == [torch.ops.aten.addcdiv.default]

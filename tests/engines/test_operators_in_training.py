@@ -76,14 +76,15 @@ def test_repaired_operators_stay_on_the_device(way):
 
 
 @everywhere
-def test_what_the_host_computes_is_reported(way):
+def test_what_the_host_computes_is_reported(engine, way):
     class Hosted(Short):
         def loss(self, batch):
             x = self.net(batch[0])
             return F.avg_pool2d(x[None], 2, divisor_override=3).sin().sum() + F.pdist(x, 0).sum() + x.sum().softmax(0)
 
     report = as_on_cpu(Hosted, way)
-    assert not report or report.cpu_operators.keys() >= {"aten::avg_pool2d", "aten::_pdist_forward", "aten::_softmax"}
+    lacking = {"aten::_pdist_forward", *["aten::avg_pool2d", "aten::_softmax"] * (engine.name == "torch_xla")}
+    assert not report or report.cpu_operators.keys() >= lacking
 
 
 @everywhere

@@ -31,7 +31,9 @@ def test_pixel_shuffles_do_not_share_a_program(same_on_both):
     for factor in (1, 2, 4):
         same_on_both(partial(F.pixel_shuffle, upscale_factor=factor), [2, 16, 3, 2])
     same_on_both(partial(F.pixel_shuffle, upscale_factor=2), [8, 3, 2])
-    with pytest.raises(RuntimeError, match="6 channels by the square of the factor 2"):
+    with pytest.raises(
+        RuntimeError, match=r"6 channels by the square of the factor 2|size\(-3\)=6 is not divisible by 4"
+    ):
         F.pixel_shuffle(torch.zeros(1, 6, 2, 2, device=DEVICE), 2)
 
 
@@ -141,13 +143,13 @@ def test_rare_cases_that_need_the_host(same_on_both, function, shape):
 
 
 def test_a_step_that_needs_the_host_for_one_says_where():
-    class Pooling(Net):
+    class Scaling(Net):
         def loss(self, batch):
-            logits = F.avg_pool2d(self.net(batch[0])[None], 1, divisor_override=2)[0]  # here
+            logits = self.net(batch[0]) * torch.linalg.svdvals(batch[0])[0]  # here
             return F.cross_entropy(logits, batch[1])
 
-    (fallback,) = matches_cpu(Pooling).report.fallbacks
-    assert fallback.location == marked_line(Pooling)
+    (fallback,) = matches_cpu(Scaling).report.fallbacks
+    assert fallback.location == marked_line(Scaling)
     assert "needs the host" in fallback.reason
 
 

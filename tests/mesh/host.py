@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 import sparkgap
 
 INDEX, DATA, read = int(sys.argv[1]), loader(0, 1, 35).dataset, []
-given = pod.pretend(INDEX, [[1], [0]])
+given = pod.join(INDEX, [[1], [0]])
 
 
 class Noting(Dataset):

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 import sparkgap
 
-given = pod.pretend(int(sys.argv[1]), [[0, 1, 4, 5], [2, 3, 6, 7]])
+given = pod.join(int(sys.argv[1]), [[0, 1, 4, 5], [2, 3, 6, 7]])
 RULES = {"net.0.weight": ("model", None), "net.2.weight": (None, "model")}
 
 

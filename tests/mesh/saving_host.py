@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import lightning as L
+import pod
 import pytest
 import torch
 from harness import Net, trainer
@@ -18,11 +19,13 @@ import sparkgap.fabric
 from sparkgap.cluster.hosts import Hosts
 
 INDEX, OWN = int(sys.argv[1]), f"disk-{sys.argv[1]}"
-HOSTS = Hosts(INDEX, 2, distributed.FileStore(os.path.abspath("store"), 2))
-# XLA's CPU backend forms no runtime of several processes, so each host has a whole one. No step runs here.
 backend = sparkgap.XLAAccelerator.backend
-_, devices = backend.join_hosts()
-type(backend).join_hosts = lambda _: (HOSTS, devices)
+if pod.IS_REAL:
+    pod.join(INDEX, [[0, 1], [2, 3]])
+    HOSTS = backend.join_hosts()[0]
+else:  # Each host has a whole runtime. No step runs here.
+    HOSTS, devices = Hosts(INDEX, 2, distributed.FileStore(os.path.abspath("store"), 2)), backend.join_hosts()[1]
+    type(backend).join_hosts = lambda _: (HOSTS, devices)
 
 
 def fit(ckpt_path=None, **options):

@@ -1,12 +1,9 @@
 import os
-import socket
-import subprocess
-import sys
-from pathlib import Path
 
+import pod
 import pytest
 import torch
-from harness import child_environment, in_new_process
+from harness import in_new_process
 from meshes import share
 
 import sparkgap
@@ -16,18 +13,8 @@ pytestmark = pytest.mark.xla
 
 @pytest.mark.parametrize(("name", "devices"), [("host.py", "2"), ("interleaved_host.py", "8")])
 def test_two_hosts(name, devices):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = str(free.getsockname()[1])
-    environment = child_environment(
-        CPU_NUM_DEVICES=devices, MASTER_ADDR="127.0.0.1", MASTER_PORT=port, GLOO_SOCKET_IFNAME="lo"
-    )
-    script = Path(__file__).with_name(name)
-    hosts = [subprocess.Popen([sys.executable, script, index], env=environment) for index in "01"]
-    try:
+    with pod.started(name, "01", lambda _: {"CPU_NUM_DEVICES": devices}) as hosts:
         assert [host.wait(300) for host in hosts] == [0, 0]
-    finally:
-        for host in hosts:
-            host.kill()
 
 
 @pytest.mark.parametrize(

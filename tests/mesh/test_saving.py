@@ -1,12 +1,11 @@
 import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
+import pod
 import pytest
 import torch
-from harness import Net, assert_same, child_environment, fit, in_new_process
+from harness import Net, assert_same, fit, in_new_process
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
 from meshes import TENSOR_PARALLEL, Shares, on_mesh, sized
@@ -109,14 +108,8 @@ def test_a_damaged_directory_is_named_and_a_half_moved_one_is_found():
 
 
 def test_two_hosts_refuse_fail_and_resume_alike():
-    environment = child_environment(CPU_NUM_DEVICES="2", GLOO_SOCKET_IFNAME="lo")
-    script = Path(__file__).with_name("saving_host.py")
-    hosts = [subprocess.Popen([sys.executable, script, index], env=environment) for index in "01"]
-    try:
+    with pod.started("saving_host.py", "01", lambda _: {"CPU_NUM_DEVICES": "2"}) as hosts:
         assert [host.wait(300) for host in hosts] == [0, 0]
-    finally:
-        for host in hosts:
-            host.kill()
 
 
 def test_shards_pass_by_the_users_own_plugin():

@@ -11,7 +11,7 @@ def part(name, function):
 
 def gradient(name, x, grad):
     """Equal elements may trade their gradients where it is open which of them is chosen."""
-    if _RULES.get(name) is not _selection or grad.shape != x.shape:
+    if name not in ("topk", "kthvalue", "sort", "msort") or grad.shape != x.shape:
         return grad
     groups = x.detach().double().unique(return_inverse=True)[1].flatten()
     return torch.zeros(x.numel(), dtype=torch.float64).index_add(0, groups, grad.flatten().double())[groups].to(grad)

@@ -45,6 +45,7 @@ def import_fails_with(monkeypatch):
             raise error
 
         engine_kits.uninstall(monkeypatch)
+        monkeypatch.delitem(sys.modules, "torch_xla")
         monkeypatch.setattr(loader.importlib, "import_module", import_module)
         monkeypatch.setattr(importlib.metadata, "version", lambda name: version)
         monkeypatch.setattr(torch, "__version__", "2.9.1+cpu")
@@ -56,13 +57,15 @@ def import_fails_with(monkeypatch):
 @pytest.mark.parametrize(
     ("error", "version", "message"),
     [
-        (ModuleNotFoundError("no module", name="torch_xla"), "2.9.0", r"not installed.*`jax` extra.*`xla` extra"),
+        (ModuleNotFoundError("no module", name="torch_xla"), "2.9.0", r"not installed.*`xla` extra"),
         (ImportError("libpython3.11.so.1.0: cannot open"), "2.9.0", r"apt install libpython.*LD_LIBRARY_PATH"),
         (ImportError("_XLAC.so: undefined symbol: _ZN3c10"), "2.9.0", r"undefined symbol.*same minor version"),
         (AssertionError("must not be imported"), "2.8.1", r"needs torch_xla 2\.9 and found 2\.8\.1.*pip install"),
         (AssertionError("must not be imported"), "2.0", r"old XRT runtime.*pip install"),
     ],
 )
+@pytest.mark.xla
+@pytest.mark.engine("torch_xla")
 def test_a_broken_install_is_unavailable_and_names_the_fix(import_fails_with, error, version, message):
     import_fails_with(error, version)
     for accelerator in (sparkgap.XLAAccelerator, sparkgap.TPUAccelerator):
@@ -71,6 +74,8 @@ def test_a_broken_install_is_unavailable_and_names_the_fix(import_fails_with, er
         sparkgap.SingleDeviceXLAStrategy()
 
 
+@pytest.mark.xla
+@pytest.mark.engine("torch_xla")
 def test_another_torch_is_named_before_the_import_can_crash(import_fails_with, monkeypatch):
     import_fails_with(AssertionError("must not be imported"))
     monkeypatch.setattr(torch, "__version__", "2.13.0+cpu")
@@ -78,6 +83,8 @@ def test_another_torch_is_named_before_the_import_can_crash(import_fails_with, m
         sparkgap.XLAAccelerator()
 
 
+@pytest.mark.xla
+@pytest.mark.engine("torch_xla")
 def test_xrt_settings_name_their_replacement(import_fails_with, monkeypatch):
     import_fails_with(AssertionError("must not be imported"))
     monkeypatch.delenv("PJRT_DEVICE")

@@ -9,7 +9,7 @@ pytestmark = pytest.mark.xla
 def test_lightnings_own_spelling():
     in_new_process(
         """
-        import lightning as L, pytest, torch, sparkgap, sparkgap.fabric
+        import engine_kits, lightning as L, pytest, torch, sparkgap, sparkgap.fabric
         from harness import Net, assert_same, fit
 
         sparkgap.register()
@@ -25,7 +25,8 @@ def test_lightnings_own_spelling():
             ):
                 made = front_end(**options)
                 assert type(made.strategy) is ours.SingleDeviceXLAStrategy, options
-                assert (type(made.accelerator), made.strategy.root_device.index) == (sparkgap.XLAAccelerator, index)
+                assert (type(made.accelerator), made.strategy._topology.position) == (sparkgap.XLAAccelerator, index)
+                assert made.strategy.root_device == engine_kits.installed()[0].device(index)
             for options, sharding in (
                 ({"accelerator": "xla"}, "data"),
                 ({"accelerator": "xla", "devices": 4}, "data"),

@@ -79,10 +79,10 @@ def test_a_tpu_says_once_how_it_multiplies(attach_tpu, monkeypatch, caplog, prec
     assert words in said.getMessage()
 
 
-def test_a_trainer_on_a_tpu_neither_starts_it_nor_calls_it_idle(attach_tpu, recwarn):
+def test_a_trainer_on_a_tpu_neither_starts_it_nor_calls_it_idle(engine, attach_tpu, recwarn):
     attach_tpu(4, "v4-8")
     strategy = SingleDeviceXLAStrategy(accelerator=TPUAccelerator())
-    assert trainer(strategy=strategy, devices=[3]).strategy.root_device == torch.device(DEVICE, 3)
+    assert trainer(strategy=strategy, devices=[3]).strategy.root_device == engine.device(3)
     strategy.teardown()
     assert not [warning for warning in recwarn if "not used" in str(warning.message)]
 
@@ -227,7 +227,7 @@ def test_one_device_of_several():
             def on_train_batch_end(self, outputs, batch, batch_idx):
                 state = self.trainer.optimizers[0].state[self.net[0].weight]
                 tensors = (outputs["loss"], batch[0], self.net[0].weight, self.net[0].weight.grad, state["exp_avg"])
-                self.devices = engine.indices(tensors)
+                self.devices = self.device.type != "cpu" and engine.indices(tensors)
 
         expected = fit(Placed, "cpu").observed()
         for device, devices, index in ((None, [2], 2), (None, "auto", 0), ("xla:3", "auto", 3), (None, " 1, ", 1)):

@@ -105,6 +105,7 @@ def test_checkpoints_move_between_the_cpu_and_xla(written_on, replay):
 
 
 @xla
+@pytest.mark.engine("torch_xla")
 def test_a_checkpoint_of_lightnings_own_xla_strategy_resumes():
     in_new_process("""
         import harness

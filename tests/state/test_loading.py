@@ -200,6 +200,7 @@ def test_a_subclass_of_torch_checkpoint_io_is_used_and_gets_cpu_tensors(binding,
     class Other(package.plugins.CheckpointIO):
         save_checkpoint = load_checkpoint = remove_checkpoint = None
 
-    for foreign in (Other(), package.plugins.TorchCheckpointIO(), package.plugins.XLACheckpointIO()):
+    stock_for_xla = object.__new__(package.plugins.XLACheckpointIO)  # Its __init__ needs torch_xla.
+    for foreign in (Other(), package.plugins.TorchCheckpointIO(), stock_for_xla):
         with pytest.raises(TypeError, match="can only work with the `XLACheckpointIO`"):
             make(checkpoint_io=foreign)

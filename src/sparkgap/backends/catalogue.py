@@ -14,6 +14,8 @@ DEVICES = {
     "xla": "sparkgap.backends.xla:XLABackend",
 }
 """The backend for each value of `accelerator=`, in order of preference."""
+ALIASES = {"jax": "xla"}
+"""Libraries pass on the type of a Trainer's device as `accelerator=`."""
 meaning_of_auto = "auto"
 """What `accelerator="auto"` stands for after `register()`. `sparkgap run` sets it."""
 

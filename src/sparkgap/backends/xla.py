@@ -72,6 +72,7 @@ class XLABackend(Backend):
     device_type: ClassVar[str] = "xla"
     tensor_types: ClassVar[tuple[str, ...]] = ("xla", "jax")
     """What the engines call their devices."""
+    _tensor_type: ClassVar[str] = ""
     can_replay = True
     distributions = ("jax", "jaxlib", "torch_xla", "libtpu")
     variables = ("PJRT_", "JAX_", "XLA_", "PT_XLA_", "XRT_", "TPU_", "LIBTPU_", "CPU_NUM_", "NEURON_RT_")
@@ -102,7 +103,13 @@ class XLABackend(Backend):
         return library().kind()
 
     def device_at(self, index: int = 0) -> torch.device:
-        return library().device(index)
+        device = library().device(index)
+        XLABackend._tensor_type = device.type
+        return device
+
+    def tensor_type(self) -> str:
+        """What the engine calls its devices. Once a strategy exists, Dynamo can follow this."""
+        return self._tensor_type or self.device_at().type
 
     def is_chip(self) -> bool:
         return self.kind() != "CPU"

@@ -36,8 +36,8 @@ class DeviceAccelerator(Accelerator):
     def setup_device(self, device: torch.device) -> None:
         if device.type != self.backend.device_type and device.type != self.backend.device_at().type:
             raise MisconfigurationException(
-                f"{type(self).__name__} needs a device of type {self.backend.device_at().type!r}, but the strategy's is "
-                f"{str(device)!r}. {self._remedy()}"
+                f"{type(self).__name__} needs a device of type {self.backend.device_at().type!r}, but the "
+                f"strategy's is {str(device)!r}. {self._remedy()}"
             )
         self.backend.require()
         if not self._has_advised and (advice := self.backend.advice()):

@@ -43,8 +43,8 @@ class Choices:
             flags["accelerator"] = accelerator = (
                 self._accelerator_for(name, chip) if accelerator == "auto" else accelerator
             )
-        if isinstance(accelerator, str) and accelerator in catalogue.DEVICES:
-            accelerator = named(accelerator)
+        if isinstance(accelerator, str) and accelerator in (*catalogue.DEVICES, *catalogue.ALIASES):
+            accelerator = named(catalogue.ALIASES.get(accelerator, accelerator))
         if not isinstance(accelerator, DeviceAccelerator):
             return
         accelerator.backend.require()

@@ -1,7 +1,7 @@
 """Precision through real dtypes and autocast, with no process-wide switch."""
 
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.nn import Module
@@ -60,7 +60,7 @@ def check(strategy: Any, plugin: Any) -> None:
 class DevicePrecision(FabricPrecision):
     """What the XLA precision plug-ins of Trainer and Fabric have in common."""
 
-    _backend = catalogue.backend("xla")
+    _backend: ClassVar[Any] = catalogue.backend("xla")
 
     def __init__(self, precision: str | int = "32-true") -> None:
         self.precision = name = supported(precision, "xla")
@@ -87,4 +87,4 @@ class DevicePrecision(FabricPrecision):
         if self.precision != "bf16-mixed":
             return self._dtypes.forward_context()
         # Autocast's cache would keep a weight's cast across an update in manual optimization.
-        return torch.autocast(self._backend.device_at().type, torch.bfloat16, cache_enabled=False)
+        return torch.autocast(self._backend.tensor_type(), torch.bfloat16, cache_enabled=False)

@@ -190,6 +190,7 @@ class DeviceStrategy:
     def _adapt_flags(self, flags: Flags) -> None:
         """A library that builds the Trainer passes its own idea of `accelerator="auto"` beside the user's strategy."""
         given, own = flags["accelerator"], self.accelerator
+        given = catalogue.ALIASES.get(given, given) if isinstance(given, str) else given
         if isinstance(given, str) and given in catalogue.DEVICES and given != own.backend.device_type:
             given = named(given)
         if isinstance(given, DeviceAccelerator):

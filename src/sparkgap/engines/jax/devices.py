@@ -22,7 +22,7 @@ _ALIASES = {"GPU": "CUDA"}
 
 def require() -> None:
     """Raise an error that names the fix, unless a device can be started."""
-    if (owner := torch_device.taken_by()) not in (None, tensors.NAME):
+    if owner := _rival():
         raise RuntimeError(
             f"torch has room for one added device in a process, and {owner!r} has taken it, so the JAX engine cannot "
             "start. Set TORCH_DEVICE_BACKEND_AUTOLOAD=0 before Python starts, or use that device's own strategy."
@@ -34,6 +34,11 @@ def require() -> None:
         )
     if kind() == "TPU" and not util.find_spec("libtpu"):
         raise RuntimeError("A TPU is attached, but libtpu is missing. Install sparkgap's `jax-tpu` extra.")
+
+
+def _rival() -> str | None:
+    """On a TPU host, torch_tpu takes the place as torch is imported. The chips then count as its own."""
+    return None if (owner := torch_device.taken_by()) == tensors.NAME else owner
 
 
 def require_tpu_selected() -> None:
@@ -74,12 +79,12 @@ def chips() -> int:
 
 
 def tpu_count() -> int:
-    return chips() * private.tpu_chips()[1]
+    return 0 if _rival() else chips() * private.tpu_chips()[1]
 
 
 def count() -> int:
     """Count this host's devices of the selected platform, and claim none."""
-    if kind() == "TPU" and not chips():
+    if _rival() or (kind() == "TPU" and not chips()):
         return 0
     if private.has_started():
         return len(_local())

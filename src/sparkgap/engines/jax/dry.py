@@ -22,6 +22,8 @@ from sparkgap.engines.jax.tensors import Form
 from sparkgap.engines.lazy import bounds
 
 _TPU = ("tpu",)
+_SETTING_BYTES = 64
+"""Before training, Lightning computes with a few numbers on the device, such as a loader's length."""
 
 
 class _DryTarget(MeshTarget):
@@ -35,8 +37,8 @@ class _DryTarget(MeshTarget):
         self.mesh = AbstractMesh(tuple(mesh.values()), tuple(mesh))
         self.whole = NamedSharding(self.mesh, PartitionSpec())
         self.programs: list[Program] = []
-        self.real = Target([device]) if with_values else None
-        self.reads_zeros = False
+        self.with_values, self.reads_zeros = with_values, False
+        self._host = Target([device])
         self._held = held
 
     def holds(self, sharding: Any) -> bool:
@@ -46,7 +48,8 @@ class _DryTarget(MeshTarget):
         return self.holds(sharding) and any(sharding.spec)
 
     def staged(self, tensor: Tensor) -> Array:
-        if self.real or tape.current.is_scratch:
+        is_setting = not (self.reads_zeros or tensor.is_meta) and tensor.nbytes <= _SETTING_BYTES
+        if self.with_values or is_setting or tape.current.is_scratch:
             return super().staged(tensor)
         return jax.ShapeDtypeStruct(tuple(tensor.shape), arrays.numpy_dtype(tensor.dtype))
 
@@ -54,10 +57,10 @@ class _DryTarget(MeshTarget):
         return list(values)
 
     def fetch(self, values: Sequence[Array]) -> list[np.ndarray[Any, Any]]:
-        if self.real:
-            return self.real.fetch(values)
-        if values and not self.reads_zeros:
-            raise RuntimeError("A tensor is read before training starts.")
+        if self._knows(values):
+            return self._host.fetch(values)
+        if not self.reads_zeros:
+            raise RuntimeError("A tensor without values is read before training starts.")
         return [np.zeros(each.shape, each.dtype) for each in values]
 
     def try_out(self, function: Callable[..., Any], kinds: Sequence[Any]) -> None:
@@ -79,13 +82,18 @@ class _DryTarget(MeshTarget):
         aliases = {origin: index for index, origin in enumerate(origins) if origin in donated}
         pairs = zip(forms, given, strict=True)
         size = sum(math.prod(sharding.shard_shape(form.shape)) * form.dtype.itemsize for form, sharding in pairs)
-        run = self.real and self.real.compile(function, forms, origins, donated, results, weights)
 
         def note(*arguments: Array) -> list[Array]:
             self.programs.append(Program(text, None, aliases, self._idle_bytes(arguments), size))
-            return run(list(arguments)) if run else list(map(target.abstract, results))
+            if self._knows(arguments):
+                return self._host.compile(function, forms, origins, donated, results, weights)(list(arguments))
+            return list(map(target.abstract, results))
 
         return Executable(self, note, {}, list(map(target.placed, results, [s or self.whole for s in wanted])))
+
+    def _knows(self, values: Sequence[Array]) -> bool:
+        is_abstract = self.reads_zeros or any(isinstance(each, jax.ShapeDtypeStruct) for each in values)
+        return self.with_values or not is_abstract
 
     def _idle_bytes(self, arguments: Sequence[Array]) -> int:
         used = set(map(id, arguments))
@@ -106,7 +114,7 @@ class DryEngine(JaxMeshEngine):
 
     @contextmanager
     def activated(self, debug: bool = False, on_host_read: Callable[[], None] | None = None) -> Iterator[None]:
-        with super().activated(debug, on_host_read), nullcontext() if self._target.real else bounds.collecting():
+        with super().activated(debug, on_host_read), nullcontext() if self._target.with_values else bounds.collecting():
             yield
 
     @contextmanager
@@ -118,7 +126,7 @@ class DryEngine(JaxMeshEngine):
         return transfers.upload(tensors)
 
     def combined(self, grads: Sequence[Tensor], parameters: Sequence[Tensor]) -> Sequence[Tensor]:
-        return grads if self._target.real else super().combined(grads, parameters)
+        return grads if self._target.with_values else super().combined(grads, parameters)
 
     def compile(self, function: TensorFunction, inputs: Sequence[Tensor], keep: Collection[int] = ()) -> TensorFunction:
         self.flush()
@@ -132,7 +140,7 @@ class DryEngine(JaxMeshEngine):
 
     def flush(self) -> None:
         """Afterwards, what training holds lies as it would on the mesh."""
-        if not self._target.real and host.computed.total() > self._on_host:
+        if not self._target.with_values and host.computed.total() > self._on_host:
             raise RuntimeError("An operator runs on the host, where its result depends on values.")
         super().flush()
         for tensor, spec, _ in self._held():

@@ -67,6 +67,7 @@ class JaxEngine(ReplayEngine):
                 transfers.listeners.append(on_host_read)
                 stack.callback(transfers.listeners.remove, on_host_read)
             stack.callback(bounds.pending.clear)
+            stack.callback(self.download_later, [])
             self._debug = debug
             yield
             with suppress(DeviceLost):  # The run has been told, or never needed those results.
@@ -82,9 +83,8 @@ class JaxEngine(ReplayEngine):
         return transfers.download(tensors)
 
     def download_later(self, tensors: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
-        """A later check would make the transfer wait for a later program."""
-        due = set(map(id, bounds.pending))
-        return lambda: transfers.download(tensors, [check for check in bounds.pending if id(check) in due])
+        transfers.expected = transfers.Expected(tensors)
+        return transfers.expected
 
     def flush(self) -> None:
         if launches.has_work() and bounds.is_overdue():

@@ -183,7 +183,8 @@ def plain_form(operator: Operator) -> Operator | None:
 def on_host(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
     if tape.current.is_scratch:
         raise HostRoundTrip(operator.name())
-    return host.compute(operator, *planning.with_tensors_for_numbers(operator, args), **kwargs)
+    with transfers.unannounced():
+        return host.compute(operator, *planning.with_tensors_for_numbers(operator, args), **kwargs)
 
 
 def refuse_overlap(tensor: Tensor) -> None:

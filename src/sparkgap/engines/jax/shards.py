@@ -24,7 +24,7 @@ class ShardPlanner(DefaultSavePlanner):
     def resolve_data(self, write_item: WriteItem) -> Any:
         if write_item.type != WriteItemType.SHARD:
             return super().resolve_data(write_item)
-        array = np.asarray(self._shards[write_item.index].data)
+        array = np.asarray(self._shards[write_item.index].data.block_until_ready())
         return arrays.to_tensor(array, arrays.torch_dtype(array.dtype))
 
     def _parts(self, item: WriteItem, tensor: Tensor) -> list[WriteItem]:

@@ -27,6 +27,8 @@ class Target:
     is_mesh = False
     is_lasting = True
     """Whether its programs may serve later runs."""
+    latest: Sequence[Form] = ()
+    """The results of the latest launch. A failure shows only when one is read."""
 
     def __init__(self, devices: Sequence[Any]) -> None:
         self.devices = list(devices)
@@ -61,9 +63,11 @@ class Target:
             return jax.device_put(list(values), list(shardings))
 
     def fetch(self, values: Sequence[Array]) -> list[np.ndarray[Any, Any]]:
-        for array in values if len(values) > 1 else ():
-            if not isinstance(array, np.ndarray):
-                array.copy_to_host_async()
+        on_device = [array for array in values if not isinstance(array, np.ndarray)]
+        for array in on_device if len(on_device) > 1 else ():
+            array.copy_to_host_async()
+        for array in on_device:
+            array.block_until_ready()  # It raises a program's error. On the CPU backend, the read would hang instead.
         return list(map(np.asarray, values))
 
     def compile(
@@ -109,7 +113,7 @@ class Target:
     def lost(self, error: Exception, forms: Sequence[Form] = ()) -> DeviceLost:
         figures = next(each for each in self.devices if each.process_index == jax.process_index()).memory_stats() or {}
         sizes = {
-            "the program's results take": sum(form.nbytes for form in forms),
+            "the latest program's results take": sum(form.nbytes for form in forms or self.latest),
             "the device has in use": figures.get("bytes_in_use"),
             "its limit is": figures.get("bytes_limit"),
         }
@@ -124,9 +128,10 @@ class Executable:
         self.forms = forms
 
     def __call__(self, arguments: list[Array]) -> list[Array]:
+        self._target.latest = self.forms
         try:
             for position, sharding in self._strays.items():
-                (arguments[position],) = self._target.put([np.asarray(arguments[position])], [sharding])
+                (arguments[position],) = self._target.put(self._target.fetch([arguments[position]]), [sharding])
             with jax.enable_x64(True):
                 return self._program(*arguments)
         except (RuntimeError, ValueError) as error:

@@ -1,7 +1,8 @@
 """Tensors to the device and back."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -66,11 +67,51 @@ def download(sources: Sequence[Tensor], checks: Sequence[bounds.Check] = bounds.
     return copies[: len(sources)]
 
 
+class Expected:
+    """Tensors that are fetched together when the first is read. A later check would make that wait for a later step."""
+
+    def __init__(self, sources: Sequence[Tensor]) -> None:
+        self._sources, self._due = list(sources), list(bounds.pending) if sources else []
+        self._fetched: list[tuple[Value, Tensor]] = []
+
+    def __call__(self) -> list[Tensor]:
+        values = list(map(tensors.value_of, self._sources))
+        if [value for value, _ in self._fetched] != values:
+            due = set(map(id, self._due))
+            copies = download(self._sources, [check for check in bounds.pending if id(check) in due])
+            self._fetched = list(zip(values, copies, strict=True))
+        return [copy.clone() for _, copy in self._fetched]
+
+    def position_of(self, tensor: Tensor) -> int | None:
+        return next((index for index, each in enumerate(self._sources) if _is_same_view(each, tensor)), None)
+
+
+expected = Expected([])
+"""The latest step's results."""
+
+
+@contextmanager
+def unannounced() -> Iterator[None]:
+    """The block's reads are not the user's."""
+    kept, listeners[:] = listeners[:], []
+    try:
+        yield
+    finally:
+        listeners[:] = kept
+
+
 def read(tensor: Tensor) -> Tensor:
     """For a read that the user's code makes."""
     for listener in () if tape.current.is_scratch else listeners:
         listener()
-    return download([tensor])[0]
+    position = expected.position_of(tensor)
+    return download([tensor])[0] if position is None else expected()[position]
+
+
+def _is_same_view(one: Tensor, other: Tensor) -> bool:
+    if one.untyped_storage() is not other.untyped_storage() or other.is_conj() or other.is_neg():
+        return False
+    return Layout.of(one) == Layout.of(other) and one.storage_offset() == other.storage_offset()
 
 
 def _has_array(value: Value) -> bool:

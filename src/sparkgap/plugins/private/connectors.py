@@ -63,7 +63,7 @@ def _wrap(package: str, module: ModuleType) -> None:
         with mock.patch.object(self, "_argument_from_env", lambda _, value, default: value, create=True):
             stock_init(**flags)
         if hasattr(self.accelerator, "_adapt_flags"):  # Libraries pass this flag to `torch.device`.
-            self._accelerator_flag = self.accelerator.backend.device_type
+            self._accelerator_flag = self.accelerator.backend.device_at().type
 
     @functools.wraps(stock_precision)
     def precision(self: Any) -> Any:

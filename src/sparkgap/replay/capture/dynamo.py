@@ -332,7 +332,7 @@ def is_opaque(node: fx.Node) -> bool:
 
 @contextmanager
 def _compiling() -> Iterator[None]:
-    stock_call = WrapperUserFunctionVariable.call_function
+    stock_call, stock_make = WrapperUserFunctionVariable.call_function, OutputGraph.__init__
 
     def call_wrapper(self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
         # Dynamo looks through a cache and calls the function afresh. Libraries cache pure functions; users may not.
@@ -345,6 +345,10 @@ def _compiling() -> Iterator[None]:
             )
         return stock_call(self, tx, *args, **kwargs)
 
+    def make_graph(self: Any, *args: Any, one_graph: bool = False, **options: Any) -> None:
+        # Since torch 2.10 this flag overrides the two settings that make a read of a tensor a break.
+        stock_make(self, *args, **options)
+
     disabled = logging.root.manager.disable
     logging.disable(logging.CRITICAL)  # Dynamo logs pages about each failure, which the report states in a line.
     try:
@@ -352,6 +356,7 @@ def _compiling() -> Iterator[None]:
             torch._dynamo.config.patch(_CONFIG),
             warnings.catch_warnings(),
             mock.patch.object(WrapperUserFunctionVariable, "call_function", call_wrapper),
+            mock.patch.object(OutputGraph, "__init__", make_graph),
             # It would tokenize each source file, for the sake of a log line.
             mock.patch("torch._dynamo.symbolic_convert.get_funcname", lambda *_: None),
             # It would flush the processor's caches to time the guards, for the sake of another.

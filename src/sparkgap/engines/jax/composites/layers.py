@@ -33,6 +33,11 @@ def _by_reference(name: str, /, *args: Any) -> Any:
         return torch_operators.reference(operator)(*args)  # type: ignore[misc]
 
 
+def _split(x: Tensor, places: Tensor, dim: int = 0) -> Any:
+    """torch wants the places on the host."""
+    return NotImplemented if places.is_cpu else x.tensor_split(places.cpu(), dim)
+
+
 def _weight_norm(direction: Tensor, size: Tensor, dim: int = 0) -> Tensor:
     return direction * (size / torch.norm_except_dim(direction, 2, dim))
 
@@ -144,6 +149,7 @@ REPLACEMENTS = {
     },
     **dict.fromkeys(("embedding_bag", "embedding_bag.padding_idx"), _embedding_bag),
     **dict.fromkeys(("ctc_loss.IntList", "ctc_loss.Tensor"), _ctc_loss),
+    "tensor_split.tensor_indices_or_sections": _split,
     "_weight_norm": _weight_norm,
     "rrelu": _randomly_leaky,
     "rrelu_": _randomly_leaky_,

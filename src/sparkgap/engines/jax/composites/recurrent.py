@@ -111,6 +111,11 @@ def _packed(kind: str, data: Tensor, batch_sizes: Tensor, hidden: Any, weights: 
     return output.flatten(0, 1).index_select(0, places), *finals
 
 
+def _pack(x: Tensor, lengths: Tensor, is_batch_first: bool) -> Any:
+    """torch wants the lengths on the host, and Lightning moves them with the batch."""
+    return NotImplemented if lengths.is_cpu else torch.ops.aten._pack_padded_sequence(x, lengths.cpu(), is_batch_first)
+
+
 def _cell(kind: str, x: Tensor, hidden: Any, *weights: Tensor | None) -> Any:
     """On an added device, torch would call a fused kernel."""
     states = list(hidden) if kind == "lstm" else [hidden]
@@ -130,6 +135,7 @@ def _one_step(from_input: Array, from_state: Array, *state: Array, kind: str) ->
 
 
 REPLACEMENTS = {
+    "_pack_padded_sequence": _pack,
     **{f"{kind}.input": partial(_padded, kind) for kind in _GATES},
     **{f"{kind}.data": partial(_packed, kind) for kind in _GATES},
     **{f"{kind}_cell": partial(_cell, kind) for kind in ("lstm", "gru")},

@@ -41,12 +41,16 @@ def _join(parts: list[Array], dim: int) -> Array:
     return jnp.concatenate([part for part in parts if part.size], dim)
 
 
+@lowering("select_backward", takes_complex=True)
 def _select_backward(grad: Array, shape: list[int], dim: int, index: int) -> Array:
     start = index % shape[dim]
     return _slice_backward(jnp.expand_dims(grad, dim), shape, dim, start, start + 1, 1)
 
 
+@lowering("slice_backward", takes_complex=True, takes_empty=True)
 def _slice_backward(grad: Array, shape: list[int], dim: int, start: int, end: int, step: int) -> Array:
+    if not grad.size:
+        return jnp.zeros(shape, grad.dtype)
     taken, gaps = range(shape[dim])[start:end:step], [(0, 0, 0)] * len(shape)
     gaps[dim] = (taken[0], shape[dim] - 1 - taken[-1], step - 1)
     return lax.pad(grad, np.zeros((), grad.dtype), gaps)
@@ -64,8 +68,6 @@ table(
         "repeat": jnp.tile,
         "tril": jnp.tril,
         "triu": jnp.triu,
-        "select_backward": _select_backward,
-        "slice_backward": _slice_backward,
     },
     needs_dims=True,
     takes_complex=True,

@@ -1,0 +1,33 @@
+"""Well-known architectures train as on the CPU, and none of their operators runs on the host."""
+
+import pytest
+import torch
+from harness import matches_cpu
+from models import Gentle
+
+pytestmark = [pytest.mark.xla, pytest.mark.engine("jax")]
+
+SMALL = {"vocab_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1, "hidden_size": 8}
+LANGUAGE_MODELS = {
+    "GPT2LMHeadModel": {"n_positions": 16, "bos_token_id": 0, "eos_token_id": 0},
+    "BertForMaskedLM": {"intermediate_size": 8},
+    "T5ForConditionalGeneration": {"d_kv": 4, "d_ff": 8, "num_decoder_layers": 1, "decoder_start_token_id": 0},
+}
+
+
+@pytest.mark.parametrize("name", LANGUAGE_MODELS)
+def test_language_models(name):
+    import transformers
+
+    class Language(Gentle):
+        def build(self):
+            kind = getattr(transformers, name)
+            return kind(kind.config_class(**SMALL, **LANGUAGE_MODELS[name])).eval()
+
+        def loss(self, batch):
+            tokens = (batch[0] > 0).long() * 4 + batch[1][:, None]
+            mask = torch.arange(16, device=tokens.device) < 12 + batch[1][:, None]
+            return self.net(input_ids=tokens, attention_mask=mask.long(), labels=tokens).loss
+
+    run = matches_cpu(Language, tolerance=1e-4, limit_train_batches=2, limit_val_batches=0)
+    assert run.report.cpu_operators == {}
