@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from operators.engines import QUICK_COMPILES
 
 XLA_IS_EXPECTED = sys.platform == "linux" and platform.machine() == "x86_64"
 STAND_INS = Path(__file__).parent / "stand_ins"
@@ -33,8 +34,7 @@ def pytest_configure(config):
         return
     # No test may ask the metadata host.
     os.environ.update(TPU_SKIP_MDS_QUERY="1", TPU_ACCELERATOR_TYPE="none", PJRT_DEVICE="CPU")
-    # The programs are tiny, so LLVM's optimiser would cost more than all else. XLA's own passes still run.
-    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    os.environ.setdefault("XLA_FLAGS", QUICK_COMPILES)
     os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # Tests count compiles, so no earlier run may help them.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Each child would compile the package again.
     if config.getoption("mesh"):
@@ -45,6 +45,8 @@ def pytest_configure(config):
 
 
 def pytest_collection_finish():
+    # With a handler of pytest's on this logger, Dynamo would write out each graph and guard.
+    logging.getLogger("torch.__trace").addHandler = lambda handler: None
     gc.freeze()  # Otherwise each full collection walks the objects of all imported libraries.
 
 

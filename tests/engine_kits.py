@@ -3,6 +3,7 @@
 import functools
 import importlib.machinery
 import importlib.util
+import re
 import sys
 from collections import Counter
 from types import SimpleNamespace
@@ -150,7 +151,9 @@ class Jax:
     def first_shard(self, tensor):
         import numpy as np
 
-        return torch.from_numpy(np.array(self.arrays([tensor])[0].addressable_shards[0].data))
+        (array,) = self.arrays([tensor])
+        is_whole = isinstance(array, np.ndarray) or array.is_fully_replicated  # It may be that of a larger storage.
+        return tensor.detach().cpu() if is_whole else torch.tensor(np.asarray(array.addressable_shards[0].data))
 
     def unstart(self, patch, start=_started):
         patch.setattr("jax._src.xla_bridge.backends_are_initialized", lambda: False)
@@ -202,15 +205,19 @@ class Jax:
 
     def _text(self, function, forms):
         import jax
-        from jaxlib.mlir.passmanager import PassManager
 
         from sparkgap.engines.jax import arrays, target
 
         with arrays.settings():
             lowered = jax.jit(function).lower(*map(target.abstract, forms))
-        with lowered.compiler_ir().context:
-            PassManager.parse("builtin.module(inline)").run(lowered.compiler_ir().operation)
-        return lowered.as_text("hlo")
+        text = lowered.as_text("hlo")
+        # Each operator is a function, which the compiler inlines at each call.
+        bodies = dict(re.findall(r"^(?:ENTRY )?(\S+) \{\n(.*?)^\}", text, re.DOTALL | re.MULTILINE))
+
+        def inlined(body):
+            return re.sub(r"(?:to_apply|body)=([^\s,]+)", lambda found: "\n" + inlined(bodies[found[1]]), body)
+
+        return inlined(bodies[re.search(r"ENTRY (\S+)", text)[1]])
 
 
 KITS = {kit.name: kit for kit in [TorchXLA(), Jax()]}

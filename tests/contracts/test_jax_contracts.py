@@ -24,8 +24,9 @@ def test_a_pod_is_found_by_the_name_that_initialize_takes(monkeypatch):
 
     from sparkgap.engines.jax import private
 
-    monkeypatch.setattr(cloud_tpu_cluster, "get_metadata", lambda *_: pytest.fail("the metadata host was asked"))
-    assert private.pod() is None
+    asked = []
+    monkeypatch.setattr(cloud_tpu_cluster, "get_metadata", lambda key: asked.append(key) or ("", 200))
+    assert private.pod() is None and not asked
     monkeypatch.setattr(cloud_tpu_cluster, "running_in_cloud_tpu_vm", True)
     monkeypatch.setenv("TPU_WORKER_HOSTNAMES", "a,b,c")
     name, count = private.pod()
@@ -34,7 +35,7 @@ def test_a_pod_is_found_by_the_name_that_initialize_takes(monkeypatch):
 
 def test_a_storage_keeps_its_value_as_long_as_a_view_lives(runtime):
     view = (torch.arange(4.0).to(runtime.device) * 2)[2:]
-    assert view.untyped_storage() is view.detach().untyped_storage() and view.untyped_storage().data_ptr() == 0
+    assert view.untyped_storage() is view.detach().untyped_storage()
     assert view.tolist() == [4, 6]
 
 

@@ -22,7 +22,12 @@ def by_hand(index):
 
 def by_slurm(index):
     counts = dict.fromkeys(("SLURM_NTASKS", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_NUM_NODES", "SLURM_NNODES"), "2")
-    places = {"SLURM_PROCID": str(index), "SLURM_NODEID": str(index), "SLURM_LOCALID": "0"}
+    places = {
+        "SLURM_PROCID": str(index),
+        "SLURM_NODEID": str(index),
+        "SLURM_LOCALID": "0",
+        "SLURM_NTASKS_PER_NODE": "1",
+    }
     return {"CPU_NUM_DEVICES": "2", "SLURM_JOB_ID": "7", "SLURM_JOB_NAME": "train", **counts, **places}
 
 

@@ -179,15 +179,18 @@ def test_weights_from_configure_model_and_hooked_batches_go_to_their_shards():
     assert shares.seen == [(0.25,) * 4] * 2
 
 
-def test_twice_in_a_row_with_stats():
+def test_twice_in_a_row_with_stats(engine):
     run = on_mesh(models.Transformer, FSDP, rows=16, callbacks=lambda: [DeviceStatsMonitor()], limit_val_batches=0)
     assert any("avg. peak memory (MB)" in key for row in run.trainer.logger.rows for key in row)
     strategy = run.trainer.strategy
     trainer(strategy=strategy, limit_val_batches=0).fit(run.module)
     assert run.module.net[0].weight is run.module.net[2].weight and strategy.report().replayed_steps == 2
     assert pickle.loads(pickle.dumps(sparkgap.XLAStrategy(**TENSOR_PARALLEL))).mesh == TENSOR_PARALLEL["mesh"]
-    with pytest.raises(RuntimeError, match=r"SPMD mode.*XLAStrategy\(split_batches=True\)"):
-        sparkgap.SingleDeviceXLAStrategy()
+    if engine.name == "torch_xla":
+        with pytest.raises(RuntimeError, match=r"SPMD mode.*XLAStrategy\(split_batches=True\)"):
+            sparkgap.SingleDeviceXLAStrategy()
+    else:
+        assert fit(Net, limit_train_batches=2).steps == (2, 0)
 
 
 @pytest.mark.parametrize("replayed", [False, True])

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 LEAST_RIGHT = {"jax": 0.97, "torch_xla": 0.9}
 """The share of the float32 operators."""
 # The programs are tiny, so making machine code would cost more than all else. XLA's own passes still run.
-_QUICK_COMPILES = (
+QUICK_COMPILES = (
     "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
     "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 )
@@ -14,7 +14,7 @@ _QUICK_COMPILES = (
 
 def load():
     """Import the installed engine without starting it, so that the process can still fork. Returns its name too."""
-    os.environ.setdefault("XLA_FLAGS", _QUICK_COMPILES)
+    os.environ.setdefault("XLA_FLAGS", QUICK_COMPILES)
     os.environ.setdefault("XLA_COMPILATION_CACHE_SIZE", "32")  # Thousands of programs use up a process's memory maps.
     os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
     from sparkgap.backends.xla import XLABackend, engine_name

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.metadata
+import sys
 
 import engine_kits
 import lightning as L

@@ -12,6 +12,7 @@ from sparkgap.core import torch_operators
 
 KEY = "PrivateUse1"
 _UNNAMED = "privateuseone"
+_UNMAPPED, _used = 2**61, 0
 _C: Any = torch._C
 _set = torch_operators.on_cpu_kernel(torch.ops.aten.set_.source_Storage_storage_offset)
 
@@ -31,7 +32,10 @@ def add(name: str, module: Any) -> None:
 
 
 def storage_without_data(device: torch.device, size: int) -> UntypedStorage:
-    return _C._construct_storage_from_data_pointer(0, device, size)
+    """Libraries tell tied weights by `data_ptr()`, so each has its own address, at which no memory can be mapped."""
+    global _used
+    address, _used = _UNMAPPED + _used, (_used + (size | 63) + 1) % _UNMAPPED
+    return _C._construct_storage_from_data_pointer(address, device, size)
 
 
 def tensor_on(storage: UntypedStorage, dtype: torch.dtype, shape: Sequence[int], stride: Sequence[int]) -> Tensor:

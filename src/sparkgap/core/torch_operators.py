@@ -40,10 +40,13 @@ def is_mutating(operator: Operator) -> bool:
 
 
 def written(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-    """The arguments that a call declares to change."""
+    """The arguments that a call changes. Batch norm does not declare its statistics."""
     parameters = operator._schema.arguments
     given = {each.name: value for each, value in zip(parameters, args, strict=False)} | kwargs
-    return [given[each.name] for each in parameters if each.alias_info and each.alias_info.is_write]
+    names = [each.name for each in parameters if each.alias_info and each.alias_info.is_write]
+    if operator.name().startswith("aten::native_batch_norm") and "momentum" in given and given["training"]:
+        names += [name for name in ("running_mean", "running_var") if given[name] is not None]
+    return [given[name] for name in names]
 
 
 @contextmanager

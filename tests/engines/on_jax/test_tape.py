@@ -101,3 +101,15 @@ def test_running_out_of_memory_names_the_sizes_and_remedies(runtime):
     with pytest.raises(RuntimeError, match=r"(?s)results take 268,435,456 MB.*smaller batch.*bf16-mixed.*fsdp"):
         huge.cpu()
     assert (torch.ones(2).to(runtime.device) + 1).tolist() == [2, 2]
+
+
+def test_addresses_tell_which_tensors_share_memory(runtime, tmp_path):
+    from safetensors.torch import load_file, save_model
+
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)).to(runtime.device)
+    model[1].weight = model[0].weight
+    assert len({tensor.data_ptr() for tensor in model.state_dict().values()}) == 3
+    save_model(model, "model.safetensors")
+    assert_same(load_file("model.safetensors"), dict(sorted(model.named_parameters())))
+    torch.save(model.state_dict(), "model.pt")
+    assert_same(torch.load("model.pt"), model.state_dict())

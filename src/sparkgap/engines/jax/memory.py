@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
+import jax
 import torch
 from torch import Tensor
 
@@ -47,9 +48,10 @@ def _strides(shape: Sequence[int], memory_format: Any) -> tuple[int, ...]:
     return torch.empty(shape, device="meta", memory_format=memory_format).stride()
 
 
+@cache
 def _checked(dtype: torch.dtype, operator: Operator) -> torch.dtype:
     try:
-        arrays.numpy_dtype(dtype)
+        jax.dtypes.result_type(arrays.numpy_dtype(dtype))
     except TypeError:
         remedy = "Use complex64." if dtype.is_complex else "Keep it on the CPU."
         problem = f"cannot make {str(dtype).removeprefix('torch.')} on XLA. {remedy}"
@@ -166,6 +168,7 @@ def kernels() -> dict[Operator, Callable[..., Any]]:
         aten.clone.default: _clone,
         aten._local_scalar_dense.default: lambda tensor: transfers.read(tensor).item(),
         aten.equal.default: lambda one, other: one.shape == other.shape and bool((one == other).all()),
+        aten._nested_tensor_from_mask_left_aligned.default: lambda *_: False,  # No mask makes a nested tensor here.
         aten.eye.out: _eye,
         aten.eye.m_out: _eye,
         aten.randperm.generator_out: _permutation,

@@ -143,7 +143,8 @@ class _Writing:
         if targets[0].is_cpu:
             _refuse_host_tensor(self._operator, targets[0])
         plan, operands, numbers = self._plain.prepare(given, options)
-        if plan is None or len(plan.results) != len(targets) or not all(map(self._takes, targets, plan.results)):
+        takes = functools.partial(self._takes, operands)
+        if plan is None or len(plan.results) != len(targets) or not all(map(takes, targets, plan.results)):
             return on_host(self._operator, *args, **kwargs)
         work = tape.current
         for tensor, value, layout in zip(targets, work.record(plan, operands, numbers), plan.results, strict=True):
@@ -153,8 +154,10 @@ class _Writing:
             work.assign(tensor, value, layout)
         return targets[0] if len(targets) == 1 else tuple(targets)
 
-    def _takes(self, tensor: Tensor, result: Any) -> bool:
-        if result is None or (tensor.shape != result.shape and (tensor.numel() or not self._outs)) or tensor.is_conj():
+    def _takes(self, operands: list[Tensor], tensor: Tensor, result: Any) -> bool:
+        if result is None or tensor.is_conj():
+            return False
+        if tensor.shape != result.shape and (tensor.numel() or any(tensor is each for each in operands)):
             return False
         if not self._fills and 0 in tensor.stride():
             refuse_overlap(tensor)

@@ -30,6 +30,10 @@ _MODULE = SimpleNamespace(
 )
 
 
+_NOT_FOR_ALL_DEVICES = ("mode.values", "addr_")
+"""torch's general kernels for these refuse an added device, or skip a check on it."""
+
+
 @functools.cache
 def register() -> tuple[torch.library.Library, ...]:
     """Kernels last as long as their libraries, which the cache therefore keeps."""
@@ -47,7 +51,7 @@ def register() -> tuple[torch.library.Library, ...]:
     # By name, since torch would rather take a structured operator through its `out=` form than to a fallback.
     composite = set(torch_operators.with_kernel("CompositeImplicitAutograd"))
     native = [torch_operators.named(name) for name in torch_operators.with_kernel("CPU")]
-    native.append(torch.ops.aten.mode.values)  # Its kernel for all devices refuses an added one.
+    native += map(torch_operators.named, _NOT_FOR_ALL_DEVICES)
     computing = {each: functools.partial(_dispatch, each) for each in (*native, *RULES, *DECOMPOSITIONS)}
     for operator, kernel in (computing | memory.kernels()).items():
         if operator in DECOMPOSITIONS or operator.name().removeprefix("aten::") not in composite:

@@ -48,10 +48,17 @@ def _distances(a: Array, b: Array, order: float, *_: Any) -> Array:
     return jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))
 
 
+def _distances_backward(grad: Array, a: Array, b: Array, order: float, _: Array) -> Array:
+    """Autograd sums over the dimensions that were broadcast."""
+    return jax.vjp(lambda a: _distances(a, b, order), jnp.broadcast_to(a, (*grad.shape[:-2], *a.shape[-2:])))[1](grad)[
+        0
+    ]
+
+
 table(
     {
         "_cdist_forward": _distances,
-        "_cdist_backward": lambda grad, a, b, order, _: jax.vjp(lambda a: _distances(a, b, order), a)[1](grad)[0],
+        "_cdist_backward": _distances_backward,
     }
 )
 

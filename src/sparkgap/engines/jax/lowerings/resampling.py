@@ -30,13 +30,15 @@ class _Terms(NamedTuple):
 def _measure(resize: _Resize, rank: int, dim: int, length: int, count: int, dtype: Any) -> _Terms:
     """Each channel of the probe is a comb, whose teeth are so far apart that a result sees one at most."""
     period = min(length, 8 * -(-length // count) + 8)
-    sizes = [[size if each == dim else 1 for each in range(rank)] for size in (length, count)]
-    teeth = torch.from_numpy(np.arange(length) % period == np.arange(period)[:, None]).view(1, period, *sizes[0])
+    # The other dimensions have two elements, as the CPU's antialiasing goes wrong with a width of one.
+    given, wanted = ([size if each == dim else 2 for each in range(rank)] for size in (length, count))
+    teeth = torch.from_numpy(np.arange(length) % period == np.arange(period)[:, None])
+    teeth = teeth.view(1, period, length, *[1] * (rank - 1)).movedim(2, 2 + dim).expand(1, period, *given).contiguous()
     with torch.autocast("cpu", enabled=False):
-        weights, reached = (
-            resize(torch.where(teeth, value, 0.0).to(torch_dtype(dtype)), sizes[1], dim).reshape(period, count).numpy()
-            for value in (1.0, torch.nan)
-        )
+        results = [
+            resize(torch.where(teeth, value, 0.0).to(torch_dtype(dtype)), wanted, dim) for value in (1, torch.nan)
+        ]
+    weights, reached = (each.movedim(2 + dim, 2).reshape(period, count, -1)[..., 0].numpy() for each in results)
     combs, rows = np.nonzero(np.isnan(reached))
     nearest = np.round(((rows + 0.5) * length / count - combs) / period).astype(int)
     return _Terms(rows, combs + period * np.clip(nearest, 0, (length - 1 - combs) // period), weights[combs, rows])
