@@ -42,7 +42,8 @@ torch_tpu-in-%: %/installed
 
 test-mesh: mesh-in-$(ONE)
 
-test-torch: suite-in-.venv-torch-$(VERSION) mesh-in-.venv-torch-$(VERSION)
+test-torch: .venv-torch-$(VERSION)/installed
+	$(NO_METADATA) $(<D)/bin/pytest $(PARALLEL) $(or $(ARGS),tests/contracts tests/engines tests/replay)
 
 test-torchvision: .venv-torch-2.14.1/installed
 	$(<D)/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1

@@ -294,3 +294,11 @@ def test_large_tensors_are_fetched_apart_and_small_ones_together(monkeypatch):
     transfers, expected = [], [torch.randn(size) for size in (100, 101, 3, 4)]
     assert_same(placement.host_copy(XLABackend().start(0).upload(expected), download), expected)
     assert transfers == [[100], [101], [3, 4]]
+
+
+@xla
+@pytest.mark.parametrize("name", ["by-jax.ckpt", "sharded-by-jax.ckpt", "by-torch_xla.ckpt"])
+def test_a_checkpoint_of_either_engine_resumes(name):
+    """Each is from one epoch of `Net`. The sharded one is from four devices, with fsdp and split_batches=True."""
+    resumed = fit(Net, "require", ckpt_path=FIXTURES / name, max_epochs=2)
+    assert_same(final_state(resumed), final_state(fit(Net, "cpu", max_epochs=2)), 5e-5)
