@@ -2,14 +2,17 @@
 
 import os
 from contextlib import contextmanager
+from importlib import metadata
 
 LEAST_RIGHT = {"jax": 0.97, "torch_xla": 0.9}
 """The share of the float32 operators."""
 # The programs are tiny, so making machine code would cost more than all else. XLA's own passes still run.
 QUICK_COMPILES = (
     "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
-    "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    "--xla_cpu_parallel_codegen_split_count=1"
 )
+if not any(each.version.startswith("0.11") for each in metadata.distributions(name="jaxlib")):  # That lacks the flag.
+    QUICK_COMPILES += " --xla_cpu_use_fusion_emitters=false"
 
 
 def load():

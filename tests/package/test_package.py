@@ -39,6 +39,14 @@ def test_an_unknown_name_is_an_attribute_error():
         sparkgap.XLA  # noqa: B018
 
 
+def test_without_an_engine_the_error_names_both_ways(monkeypatch):
+    engine_kits.uninstall(monkeypatch)
+    for accelerator in (sparkgap.XLAAccelerator, sparkgap.TPUAccelerator):
+        assert (accelerator.is_available(), accelerator.auto_device_count()) == (False, 0)
+    with pytest.raises(ModuleNotFoundError, match=r"not installed.*`jax` extra.*`xla` extra"):
+        sparkgap.SingleDeviceXLAStrategy()
+
+
 @pytest.fixture
 def import_fails_with(monkeypatch):
     def arrange(error, version="2.9.0"):
@@ -58,7 +66,6 @@ def import_fails_with(monkeypatch):
 @pytest.mark.parametrize(
     ("error", "version", "message"),
     [
-        (ModuleNotFoundError("no module", name="torch_xla"), "2.9.0", r"not installed.*`xla` extra"),
         (ImportError("libpython3.11.so.1.0: cannot open"), "2.9.0", r"apt install libpython.*LD_LIBRARY_PATH"),
         (ImportError("_XLAC.so: undefined symbol: _ZN3c10"), "2.9.0", r"undefined symbol.*same minor version"),
         (AssertionError("must not be imported"), "2.8.1", r"needs torch_xla 2\.9 and found 2\.8\.1.*pip install"),

@@ -55,7 +55,7 @@ def fallback(function: Callable[..., Any], keys: Sequence[str], also: Sequence[s
     scoped = torch.library._scoped_library
     with scoped("_", "IMPL") as everything, scoped("aten", "IMPL") as library:
         for key in [getattr(_C.DispatchKey, name) for name in keys]:  # Not all keys can be given by name.
-            everything.fallback(function, key)
+            everything.m.fallback(key, function, False)
             for name in also:
                 library.m.impl(name, key, partial(function, named(name)), False)
         yield

@@ -4,6 +4,7 @@ import pytest
 import torch
 from harness import matches_cpu
 from models import Gentle
+from torch.nn import functional as F
 
 pytestmark = [pytest.mark.xla, pytest.mark.engine("jax")]
 
@@ -31,3 +32,13 @@ def test_language_models(name):
 
     run = matches_cpu(Language, tolerance=1e-4, limit_train_batches=2, limit_val_batches=0)
     assert run.report.cpu_operators == {}
+
+
+@pytest.mark.parametrize("shape", [[4, 3], [2, 3, 2]])
+def test_cross_entropy_with_weights_smoothing_and_ignored_labels(runtime, same_on_both, shape):
+    def loss(x):
+        labels = torch.tensor([2, -100, 0, 2]).view(x[:, 0].shape).to(x.device)
+        return F.cross_entropy(x, labels, torch.tensor([0.5, 1.0, 3.0]).to(x.device), label_smoothing=0.2)
+
+    same_on_both(loss, shape)
+    assert runtime.new_cpu_operators() == {}

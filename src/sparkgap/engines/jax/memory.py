@@ -51,7 +51,8 @@ def _strides(shape: Sequence[int], memory_format: Any) -> tuple[int, ...]:
 @cache
 def _checked(dtype: torch.dtype, operator: Operator) -> torch.dtype:
     try:
-        jax.dtypes.result_type(arrays.numpy_dtype(dtype))
+        with arrays.settings():
+            jax.dtypes.result_type(arrays.numpy_dtype(dtype))
     except TypeError:
         remedy = "Use complex64." if dtype.is_complex else "Keep it on the CPU."
         problem = f"cannot make {str(dtype).removeprefix('torch.')} on XLA. {remedy}"

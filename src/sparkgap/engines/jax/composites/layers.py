@@ -30,7 +30,19 @@ def _by_reference(name: str, /, *args: Any) -> Any:
     if not args[0].numel() or args[0].dtype.itemsize < 4:
         return NotImplemented
     with torch.autocast(tensors.NAME, enabled=False):
-        return torch_operators.reference(operator)(*args)  # type: ignore[misc]
+        result = torch_operators.reference(operator)(*args)  # type: ignore[misc]
+    is_one_sample = "multilabel" in name and args[0].dim() < 2  # The reference keeps a dimension for its loss.
+    return (result[0].squeeze(), result[1]) if is_one_sample else result
+
+
+def _cross_entropy(
+    x: Tensor, labels: Tensor, weight: Any = None, reduction: int = 1, ignored: int = -100, smoothing: float = 0.0
+) -> Any:
+    """For a weighted and smoothed mean, torch would select the labels that count, whose number depends on data."""
+    if weight is None or not smoothing or reduction != 1 or labels.dtype != torch.int64:
+        return NotImplemented
+    total = torch.ops.aten.cross_entropy_loss(x, labels, weight, 2, ignored, smoothing)
+    return total / weight.take(labels).masked_fill(labels == ignored, 0).sum()
 
 
 def _split(x: Tensor, places: Tensor, dim: int = 0) -> Any:
@@ -150,6 +162,7 @@ REPLACEMENTS = {
     **dict.fromkeys(("embedding_bag", "embedding_bag.padding_idx"), _embedding_bag),
     **dict.fromkeys(("ctc_loss.IntList", "ctc_loss.Tensor"), _ctc_loss),
     "tensor_split.tensor_indices_or_sections": _split,
+    "cross_entropy_loss": _cross_entropy,
     "_weight_norm": _weight_norm,
     "rrelu": _randomly_leaky,
     "rrelu_": _randomly_leaky_,

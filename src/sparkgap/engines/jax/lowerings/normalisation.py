@@ -65,7 +65,7 @@ def _layer_norm(x: Array, shape: list[int], weight: Array, bias: Array, eps: flo
     return _affine(standard, weight, bias), mean, scale
 
 
-@lowering("native_layer_norm_backward", casts="wide")
+@lowering("native_layer_norm_backward", casts="wide", takes_empty=True)
 def _layer_norm_backward(
     grad: Array, x: Array, shape: list[int], mean: Array, scale: Array, weight: Array, bias: Array, mask: list[bool]
 ) -> Any:

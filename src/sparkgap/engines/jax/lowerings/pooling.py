@@ -19,7 +19,9 @@ _SMALL_WINDOW = 16
 class _Windows:
     """The arguments of `lax.reduce_window` that give a result of the shape `pooled`."""
 
-    def __init__(self, rank: int, shape: Any, pooled: Any, kernel: Any, stride: Any, padding: Any, dilation: Any = 1):  # noqa: ANN204
+    def __init__(
+        self, rank: int, shape: Any, pooled: Any, kernel: Any, stride: Any, padding: Any, dilation: Any = 1
+    ) -> None:
         lead = len(shape) - rank
         self.kernel, self.stride = ([1] * lead + each_of(each, rank) for each in (kernel, stride or kernel))
         self.dilation, before = [1] * lead + each_of(dilation, rank), [0] * lead + each_of(padding, rank)
@@ -102,9 +104,9 @@ def _adaptive_max_pool(rank: int, shape: Any, x: Array, _: Any) -> Any:
 
 
 def _fractional_max_pool(rank: int, shape: Any, x: Array, kernel: Any, _: Any, samples: Array) -> Any:
-    if samples.size != rank * math.prod(x.shape[:-rank]):
+    if samples.size < rank * (planes := math.prod(x.shape[:-rank])):
         raise NotImplementedError
-    samples, members = samples.reshape(-1, rank)[:, :: -1 if rank == 2 else 1], []
+    samples, members = samples.reshape(-1, rank)[:planes, :: -1 if rank == 2 else 1], []
     for dim, (length, count, size) in enumerate(
         zip(x.shape[-rank:], shape[-rank:], each_of(kernel, rank), strict=True)
     ):
