@@ -30,7 +30,7 @@ _MODULE = SimpleNamespace(
 )
 
 
-_NOT_FOR_ALL_DEVICES = ("mode.values", "addr_")
+_NOT_FOR_ALL_DEVICES = ("mode.values", "addr_", "conj_physical_")
 """torch's general kernels for these refuse an added device, or skip a check on it."""
 
 

@@ -64,7 +64,7 @@ class Target:
 
     def fetch(self, values: Sequence[Array]) -> list[np.ndarray[Any, Any]]:
         on_device = [array for array in values if not isinstance(array, np.ndarray)]
-        for array in on_device if len(on_device) > 1 else ():
+        for array in on_device if len(on_device) > 1 and self.platform != "cpu" else ():
             array.copy_to_host_async()
         for array in on_device:
             array.block_until_ready()  # It raises a program's error. On the CPU backend, the read would hang instead.

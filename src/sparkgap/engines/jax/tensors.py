@@ -72,4 +72,5 @@ def is_own(subject: Any) -> bool:
 
 def is_whole_storage(tensor: Tensor) -> bool:
     """Whether the tensor is its storage's array, element for element."""
-    return Layout.of(tensor)[:2] == value_of(tensor).form.layout[:2] and tensor.is_contiguous()
+    form = value_of(tensor).form
+    return tensor.dtype == form.dtype and tensor.shape == form.shape and tensor.is_contiguous()

@@ -48,8 +48,7 @@ def download(sources: Sequence[Tensor], checks: Sequence[bounds.Check] = bounds.
     """One transfer, which carries those of `checks` that need no program of their own."""
     if tape.current.is_scratch:
         raise HostRoundTrip("a copy to the host")
-    with torch.no_grad():
-        sources = [each if _travels_as_it_is(each) else each.clone() for each in sources]
+    sources = [each if _travels_as_it_is(each) else each.detach().clone() for each in sources]
     if any(tensors.value_of(each).tape for each in sources):
         launches.flush()
     checks = [check for check in checks if _has_array(tensors.value_of(check.extremes))]
@@ -75,12 +74,15 @@ class Expected:
         self._fetched: list[tuple[Value, Tensor]] = []
 
     def __call__(self) -> list[Tensor]:
+        return [copy.clone() for copy in self.copies()]
+
+    def copies(self) -> list[Tensor]:
         values = list(map(tensors.value_of, self._sources))
         if [value for value, _ in self._fetched] != values:
             due = set(map(id, self._due))
             copies = download(self._sources, [check for check in bounds.pending if id(check) in due])
             self._fetched = list(zip(values, copies, strict=True))
-        return [copy.clone() for _, copy in self._fetched]
+        return [copy for _, copy in self._fetched]
 
     def position_of(self, tensor: Tensor) -> int | None:
         return next((index for index, each in enumerate(self._sources) if _is_same_view(each, tensor)), None)
@@ -105,7 +107,7 @@ def read(tensor: Tensor) -> Tensor:
     for listener in () if tape.current.is_scratch else listeners:
         listener()
     position = expected.position_of(tensor)
-    return download([tensor])[0] if position is None else expected()[position]
+    return download([tensor])[0] if position is None else expected.copies()[position].clone()
 
 
 def _is_same_view(one: Tensor, other: Tensor) -> bool:
