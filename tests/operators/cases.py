@@ -27,6 +27,10 @@ _BEYOND_THE_CPU = {
         ("combinations", "grid_sampler_2d", "grid_sampler_3d", "nn.functional.grid_sample"), ("long bfloat16",)
     ),
 }
+# torch's own Python lets only the CPU and CUDA mix these dtypes, and raises on any other device.
+_BEYOND_THE_CPU |= {
+    f"nn.functional.linear_cross_entropy.{variant}": ("bfloat16 first",) for variant in ("chunked", "chunked_none")
+}
 _FORWARD_ONLY = {
     **dict.fromkeys(("svd", "linalg.svd"), ("whole numbers",)),  # Equal singular values have no derivative.
     **dict.fromkeys(("cumprod", "masked.cumprod"), ("long bfloat16",)),  # torch's graph has a branch for each element.

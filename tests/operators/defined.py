@@ -11,7 +11,7 @@ def part(name, function):
 
 def gradient(name, x, grad):
     """Equal elements may trade their gradients where it is open which of them is chosen."""
-    if name not in ("topk", "kthvalue", "sort", "msort") or grad.shape != x.shape:
+    if _RULES.get(name) is not _selection or grad.shape != x.shape:
         return grad
     groups = x.detach().double().unique(return_inverse=True)[1].flatten()
     return torch.zeros(x.numel(), dtype=torch.float64).index_add(0, groups, grad.flatten().double())[groups].to(grad)
@@ -51,10 +51,23 @@ def _selection(function, x, k, dim=-1, *args, **kwargs):
     return values, chosen, torch.zeros_like(indices)
 
 
+def _stable(function, x, *args, **kwargs):
+    """The order of equal elements is open, and on the CPU depends on the processor. XLA keeps it."""
+    if not x.is_cpu:
+        return function(x, *args, **kwargs)
+    return function(x, **{**dict(zip(("dim", "descending"), args, strict=False)), **kwargs, "stable": True})
+
+
+def _stable_rows(function, x, **kwargs):
+    return function(x, **kwargs) if kwargs or not x.is_cpu else x.sort(dim=0, stable=True).values
+
+
 _UNINITIALISED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 _RULES = {
     **dict.fromkeys(_UNINITIALISED, _uninitialised),
     **dict.fromkeys(("resize_", "resize_as_"), _resized),
     **dict.fromkeys(("topk", "kthvalue"), _selection),
+    **dict.fromkeys(("sort", "argsort"), _stable),
+    "msort": _stable_rows,
     **dict.fromkeys(("byte", "char", "short", "int", "long"), _to_integer),
 }

@@ -29,7 +29,7 @@ def torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
 
 def from_tensor(tensor: Tensor) -> np.ndarray[Any, Any]:
     """Copy a host tensor. `.numpy()` knows no bfloat16, and forbids the tensor to be resized ever after."""
-    source = tensor.resolve_conj().resolve_neg().contiguous()
+    source = tensor.cpu().resolve_conj().resolve_neg().contiguous()
     array = np.empty(source.shape, numpy_dtype(source.dtype))
     ctypes.memmove(array.ctypes.data, source.data_ptr(), array.nbytes)
     return array

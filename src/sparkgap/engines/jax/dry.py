@@ -16,7 +16,7 @@ from sparkgap.engines.exported import Held, Program, bytes_per_chip
 from sparkgap.engines.jax import arrays, tape, target, tensors, transfers
 from sparkgap.engines.jax.arrays import Array
 from sparkgap.engines.jax.engine import JaxEngine
-from sparkgap.engines.jax.mesh import JaxMeshEngine, MeshTarget
+from sparkgap.engines.jax.mesh import JaxMeshEngine, MeshTarget, automatic
 from sparkgap.engines.jax.target import Executable, Shapes, Target
 from sparkgap.engines.jax.tensors import Form
 from sparkgap.engines.lazy import bounds
@@ -34,7 +34,7 @@ class _DryTarget(MeshTarget):
     def __init__(self, device: Any, mesh: Mapping[str, int], held: Callable[[], list[Held]], with_values: bool) -> None:
         self.devices, self.hosts, self.is_mesh = [device], 1, math.prod(mesh.values()) > 1
         self.platform = device.platform if with_values else "tpu"
-        self.mesh = AbstractMesh(tuple(mesh.values()), tuple(mesh))
+        self.mesh = AbstractMesh(tuple(mesh.values()), tuple(mesh), automatic(mesh))
         self.whole = NamedSharding(self.mesh, PartitionSpec())
         self.programs: list[Program] = []
         self.with_values, self.reads_zeros = with_values, False

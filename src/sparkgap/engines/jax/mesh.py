@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import torch
 from jax import lax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from torch import Tensor
 
 from sparkgap.cluster.spec import Spec
@@ -28,7 +28,7 @@ class MeshTarget(Target):
     def __init__(self, devices: Sequence[Any], mesh: Mapping[str, int]) -> None:
         # With each host's devices side by side, a host's rows of a batch are consecutive.
         super().__init__(sorted(devices, key=lambda device: (device.process_index, device.id)))
-        self.mesh = Mesh(np.array(self.devices).reshape(tuple(mesh.values())), tuple(mesh))
+        self.mesh = Mesh(np.array(self.devices).reshape(tuple(mesh.values())), tuple(mesh), automatic(mesh))
         self.whole = NamedSharding(self.mesh, PartitionSpec())
         self.hosts = len({device.process_index for device in devices})
 
@@ -135,6 +135,11 @@ class JaxMeshEngine(JaxEngine, MeshEngine):
     def _sharding_of(self, tensor: Tensor) -> Any:
         is_split = not self.is_whole(tensor) and tensors.is_whole_storage(tensor)
         return tape.sharding_of(tensors.value_of(tensor)) if is_split else self._target.whole
+
+
+def automatic(mesh: Mapping[str, int]) -> tuple[Any, ...]:
+    """The type of axes along which XLA, and not the program, decides how values lie."""
+    return (AxisType.Auto,) * len(mesh)
 
 
 def constrained(tensor: Tensor, sharding: Any) -> Tensor:

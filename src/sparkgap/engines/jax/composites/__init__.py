@@ -15,6 +15,9 @@ from sparkgap.engines.jax import tensors
 from sparkgap.engines.jax.composites import attention, layers, recurrent
 
 _REPLACEMENTS: dict[str, Any] = {**attention.REPLACEMENTS, **recurrent.REPLACEMENTS, **layers.REPLACEMENTS}
+_FOR_COMPLEX_TOO = {
+    _REPLACEMENTS[name] for name in ("tensor_split.tensor_indices_or_sections", "_pack_padded_sequence")
+}
 
 
 def install(library: torch.library.Library) -> dict[str, Callable[..., Any]]:
@@ -32,7 +35,8 @@ def install(library: torch.library.Library) -> dict[str, Callable[..., Any]]:
 
 
 def _choose(own: Callable[..., Any], stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    is_own = tensors.is_own(args[0]) and not any(each.is_complex() for each in trees.tensors_in(args))
+    is_real = own in _FOR_COMPLEX_TOO or not any(each.is_complex() for each in trees.tensors_in(args))
+    is_own = tensors.is_own(args[0]) and is_real
     result = own(*args, **kwargs) if is_own else NotImplemented
     return stock(*args, **kwargs) if result is NotImplemented else result
 

@@ -1,6 +1,6 @@
 """Layers and losses whose backward kernels have no lowering, so that autograd must see how they are computed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,29 +10,59 @@ from jax import lax
 from jax import numpy as jnp
 from torch import Tensor
 
-from sparkgap.core import torch_operators
+from sparkgap.core import torch_operators, trees
 from sparkgap.engines import expectations
-from sparkgap.engines.jax import functions, tensors
+from sparkgap.engines.jax import functions, operators, tensors
 from sparkgap.engines.jax.arrays import Array
 from sparkgap.engines.lazy import bounds
 
+_NARROW = (torch.bfloat16, torch.float16)
 _SUM, _MEAN, _MAX = range(3)
 _IMPOSSIBLE = -1e30
 """A log-probability whose derivatives, unlike those of -inf, are numbers."""
 
 
-def _by_reference(name: str, /, *args: Any) -> Any:
-    operator = torch_operators.named(name)
+def _if_valid(name: str, function: Callable[..., Any], /, *args: Any) -> Any:
+    """torch has the messages for the other calls. 16-bit floats are computed in float32."""
     try:
-        expectations.expected(operator, args, {})
+        expectations.expected(torch_operators.named(name), args, {})
     except expectations.Objection:
         return NotImplemented
-    if not args[0].numel() or args[0].dtype.itemsize < 4:
+    if not args[0].numel():
         return NotImplemented
     with torch.autocast(tensors.NAME, enabled=False):
-        result = torch_operators.reference(operator)(*args)  # type: ignore[misc]
-    is_one_sample = "multilabel" in name and args[0].dim() < 2  # The reference keeps a dimension for its loss.
-    return (result[0].squeeze(), result[1]) if is_one_sample else result
+        results = function(*trees.map_tensors(args, lambda x: x.float() if x.dtype in _NARROW else x))
+    return trees.map_tensors(results, lambda result: result.to(args[0].dtype))
+
+
+def _reduced(losses: Tensor, reduction: int, is_batch: bool) -> Tensor:
+    return losses.mean() if reduction == 1 else losses if reduction == 0 and is_batch else losses.sum()
+
+
+def _margins(
+    x: Tensor, labels: Tensor, power: int = 1, margin: float = 1, weight: Any = None, reduction: int = 1
+) -> Tensor:
+    x, own = torch.atleast_2d(x), labels.reshape(-1, 1)
+    gaps = margin - x.gather(1, own) + x
+    gaps = torch.where((gaps > 0) & (torch.arange(x.shape[1], device=x.device) != own), gaps, 0) ** power
+    return _reduced((gaps if weight is None else gaps * weight.take(own)).mean(1), reduction, labels.dim() > 0)
+
+
+def _multilabel_margins(scores: Tensor, labels: Tensor, reduction: int) -> tuple[Tensor, Tensor]:
+    """A sample's labels end at the first that is negative."""
+    x, own = torch.atleast_2d(scores, labels)
+    counts = ((own < 0).cumsum(1) == 0)[..., None]
+    is_label = (counts & (own[..., None] == torch.arange(x.shape[1], device=x.device))).any(1, keepdim=True)
+    gaps = 1 - x.gather(1, own.clamp(min=0))[..., None] + x[:, None]
+    losses = torch.where((gaps > 0) & counts & ~is_label, gaps, 0).sum(1).mean(1)
+    return _reduced(losses, reduction, scores.dim() == 2), is_label.to(x.dtype).view(labels.shape)
+
+
+def _max_pool1d(x: Tensor, *options: Any) -> Any:
+    """The CPU refuses integers, which torch would pool on any other device."""
+    return (
+        NotImplemented if x.is_floating_point() else operators.on_host(torch.ops.aten.max_pool1d.default, x, *options)
+    )
 
 
 def _cross_entropy(
@@ -154,11 +184,14 @@ def _alignments(scores: Array, labels: Array, lengths: Array, counts: Array, bla
     return [jnp.where(is_impossible, 0 if zero_infinity else jnp.inf, losses + nothing)]
 
 
+_CHECKED: dict[str, Any] = {
+    "grid_sampler_2d": torch_operators.reference(torch.ops.aten.grid_sampler_2d.default),
+    "multi_margin_loss": _margins,
+    "multilabel_margin_loss_forward": _multilabel_margins,
+}
 REPLACEMENTS = {
-    **{
-        name: partial(_by_reference, name)
-        for name in ("grid_sampler_2d", "multi_margin_loss", "multilabel_margin_loss_forward")
-    },
+    **{name: partial(_if_valid, name, function) for name, function in _CHECKED.items()},
+    "max_pool1d": _max_pool1d,
     **dict.fromkeys(("embedding_bag", "embedding_bag.padding_idx"), _embedding_bag),
     **dict.fromkeys(("ctc_loss.IntList", "ctc_loss.Tensor"), _ctc_loss),
     "tensor_split.tensor_indices_or_sections": _split,

@@ -70,7 +70,7 @@ _windows.defvjp(lambda x, *options: (_windows(x, *options), x), _windows_backwar
 def _convolved(shape: tuple[int, ...], x: Array, weight: Array, *options: Any) -> Array:
     stride, padding, dilation, is_transposed, _, groups = options
     stride, padding, dilation = (each_of(each, x.ndim - 2) for each in (stride, padding, dilation))
-    if not is_floating(x) or x.dtype != weight.dtype or x.ndim != weight.ndim:
+    if not is_floating(x) or x.dtype != weight.dtype or x.ndim != weight.ndim or min(padding) < 0:
         raise NotImplementedError
     plain = partial(_plain, weight=weight, stride=stride, padding=padding, dilation=dilation, groups=groups)
     x = jnp.moveaxis(x, 1, -1)

@@ -80,6 +80,15 @@ def _trigamma(order: int, x: Array) -> Array:
     return jnp.where(x < 0.5, (np.pi / jnp.sin(np.pi * x)) ** 2 - total, total)
 
 
+def _can_hold(x: Any, _: Any, value: Any) -> bool:
+    return x.is_complex() or not (value.is_complex() if hasattr(value, "dtype") else isinstance(value, complex))
+
+
+@lowering("masked_fill", casts="exact", lifts=True, takes_complex=True, accepts=_can_hold)
+def _masked_fill(x: Array, mask: Array, value: Array) -> Array:
+    return jnp.where(mask, value, x)
+
+
 def _xlogy(x: Array, log: Array, y: Array) -> Array:
     return jnp.where((x == 0) & ~jnp.isnan(y), 0, x * log)
 
@@ -118,7 +127,6 @@ table(
         "eq": jnp.equal,
         "ne": jnp.not_equal,
         "where.self": jnp.where,
-        "masked_fill": lambda x, mask, value: jnp.where(mask, value, x),
         "fill": lambda x, value: value,
     },
     casts="exact",

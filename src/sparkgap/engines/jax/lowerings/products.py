@@ -8,7 +8,7 @@ from jax import numpy as jnp
 from sparkgap.engines.jax.arrays import Array
 from sparkgap.engines.jax.lowerings.table import is_floating, lowering, table
 
-_NORMS = (("backward", "forward"), ("ortho", "ortho"), ("forward", "backward"))
+_NORMS = ((None, "forward"), ("ortho", "ortho"), ("forward", None))
 """By torch's code for the scaling: NumPy's name for it in a transform, and in an inverse one."""
 
 
