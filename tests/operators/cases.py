@@ -18,7 +18,7 @@ KINDS = (*DTYPES, "odd", "errors")
 OPERATORS = {op.full_name: op for op in database.op_db if op.supported_dtypes("cpu")}
 ENTRIES = {**OPERATORS, **{module.name: module for module in module_db}}
 # The CPU's own kernel reads out of bounds on these, ends the process, or fills the memory.
-_BEYOND_THE_CPU = {
+_LEFT_OUT = {
     **dict.fromkeys(("native_batch_norm", "_native_batch_norm_legit"), ("empty", "0-d", "long bfloat16")),
     "lu_unpack": ("empty", "0-d", "long bfloat16"),
     **dict.fromkeys(("nn.functional.pdist", "_segment_reduce.lengths", "_segment_reduce.offsets"), ("empty",)),
@@ -28,9 +28,11 @@ _BEYOND_THE_CPU = {
     ),
 }
 # torch's own Python lets only the CPU and CUDA mix these dtypes, and raises on any other device.
-_BEYOND_THE_CPU |= {
+_LEFT_OUT |= {
     f"nn.functional.linear_cross_entropy.{variant}": ("bfloat16 first",) for variant in ("chunked", "chunked_none")
 }
+# Which parts of a Fourier transform a NaN reaches depends on the algorithm.
+_LEFT_OUT |= {name: ("NaN", "infinities", "all -inf") for name in OPERATORS if "fft" in name or name == "stft"}
 _FORWARD_ONLY = {
     **dict.fromkeys(("svd", "linalg.svd"), ("whole numbers",)),  # Equal singular values have no derivative.
     **dict.fromkeys(("cumprod", "masked.cumprod"), ("long bfloat16",)),  # torch's graph has a branch for each element.
@@ -76,7 +78,7 @@ def of(name, kind):
     odd = [
         replace(case, forms=("plain",)) if case.label.endswith(_FORWARD_ONLY.get(name, ())) else case for case in odd
     ]
-    return [case for case in odd if not case.label.endswith(_BEYOND_THE_CPU.get(name, ()))]
+    return [case for case in odd if not case.label.endswith(_LEFT_OUT.get(name, ()))]
 
 
 def _of_operator(op, dtype):

@@ -154,6 +154,17 @@ class GlobalForwardHook(Net):
             self.handle.remove()
 
 
+@either
+class UnpacksAGrowingDictionary(Net):
+    def on_train_batch_start(self, batch, batch_idx):
+        vars(self).setdefault("stages", {})[batch_idx // 4] = None
+
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        self.log("scaled", loss * len([*self.stages]))
+        return loss
+
+
 @replayed
 class HostTensorAttribute(Net):
     def on_train_start(self):

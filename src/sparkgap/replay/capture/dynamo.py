@@ -313,6 +313,11 @@ def node_location(node: fx.Node) -> str | None:
     return locations.innermost((file, int(line)) for file, line in frames)
 
 
+def gives_other_memory(node: fx.Node) -> bool:
+    """torch 2.14 writes `tensor.data = other` with an operator of its own."""
+    return node.target in ("set_", torch.Tensor.set_, "resize_") or "aten.shallow_copy_data_" in str(node.target)
+
+
 def is_detach(node: fx.Node) -> bool:
     return node.target in ("detach", torch.detach, torch._C._autograd._get_data_attr)  # type: ignore[attr-defined]
 
@@ -333,6 +338,7 @@ def is_opaque(node: fx.Node) -> bool:
 @contextmanager
 def _compiling() -> Iterator[None]:
     stock_call, stock_make = WrapperUserFunctionVariable.call_function, OutputGraph.__init__
+    stock_list = ListVariable.call_method
 
     def call_wrapper(self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
         # Dynamo looks through a cache and calls the function afresh. Libraries cache pure functions; users may not.
@@ -344,6 +350,12 @@ def _compiling() -> Iterator[None]:
                 "Compute the value once, outside the step.",
             )
         return stock_call(self, tx, *args, **kwargs)
+
+    def call_list(self: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+        # torch 2.14 unpacks `[*mapping]` without a guard on its keys.
+        if name == "extend" and len(args) == 1 and isinstance(args[0], ConstDictVariable):
+            args[0].unpack_var_sequence(tx)
+        return stock_list(self, tx, name, args, kwargs)
 
     def make_graph(self: Any, *args: Any, one_graph: bool = False, **options: Any) -> None:
         # Since torch 2.10 this flag overrides the two settings that make a read of a tensor a break.
@@ -357,6 +369,7 @@ def _compiling() -> Iterator[None]:
             warnings.catch_warnings(),
             mock.patch.object(WrapperUserFunctionVariable, "call_function", call_wrapper),
             mock.patch.object(OutputGraph, "__init__", make_graph),
+            mock.patch.object(ListVariable, "call_method", call_list),
             # It would tokenize each source file, for the sake of a log line.
             mock.patch("torch._dynamo.symbolic_convert.get_funcname", lambda *_: None),
             # It would flush the processor's caches to time the guards, for the sake of another.

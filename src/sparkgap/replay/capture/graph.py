@@ -272,5 +272,5 @@ def _refuse_opaque(module: fx.GraphModule) -> None:
             if dynamo.is_opaque(node):
                 name = getattr(node.target, "__name__", node.target)
                 raise Unreplayable(f"calls {name}, whose Python code is hidden from Dynamo", node_location(node))
-            if node.target in ("set_", torch.Tensor.set_, "resize_"):
+            if dynamo.gives_other_memory(node):
                 raise Unreplayable("gives a tensor other memory", node_location(node), "Use .copy_() instead.")

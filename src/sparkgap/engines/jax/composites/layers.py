@@ -58,6 +58,15 @@ def _multilabel_margins(scores: Tensor, labels: Tensor, reduction: int) -> tuple
     return _reduced(losses, reduction, scores.dim() == 2), is_label.to(x.dtype).view(labels.shape)
 
 
+def _sample(images: Tensor, grid: Tensor, *options: Any) -> Tensor:
+    """For a place outside, torch's reference takes the first pixel times zero, which is NaN if that is infinite."""
+    sample: Any = torch_operators.reference(torch.ops.aten.grid_sampler_2d.default)
+    is_first = (torch.arange(images[0, 0].numel(), device=images.device) == 0).view(images.shape[2:])
+    share, first = sample(is_first.to(images.dtype).expand_as(images[:, :1]), grid, *options), images[..., :1, :1]
+    rest = sample(images.masked_fill(is_first, 0), grid, *options)
+    return rest + share * torch.where((share == 0) & ~first.isfinite(), 0, first)
+
+
 def _max_pool1d(x: Tensor, *options: Any) -> Any:
     """The CPU refuses integers, which torch would pool on any other device."""
     return (
@@ -170,7 +179,8 @@ def _alignments(scores: Array, labels: Array, lengths: Array, counts: Array, bla
     def step(old: Array, inputs: Sequence[Array]) -> tuple[Array, None]:
         time, frame = inputs
         reached = jnp.logaddexp(jnp.logaddexp(old, shifted(old, 1)), jnp.where(may_skip, shifted(old, 2), _IMPOSSIBLE))
-        new = jnp.maximum(reached + jnp.take_along_axis(frame, states, 1, mode="clip"), _IMPOSSIBLE)
+        gains = jnp.where(reached <= _IMPOSSIBLE / 2, 0, jnp.take_along_axis(frame, states, 1, mode="clip"))
+        new = jnp.maximum(reached + gains, _IMPOSSIBLE)
         return jnp.where(time < lengths[:, None], new, old), None
 
     start = jnp.full(states.shape, _IMPOSSIBLE, scores.dtype).at[:, 0].set(0)
@@ -185,7 +195,7 @@ def _alignments(scores: Array, labels: Array, lengths: Array, counts: Array, bla
 
 
 _CHECKED: dict[str, Any] = {
-    "grid_sampler_2d": torch_operators.reference(torch.ops.aten.grid_sampler_2d.default),
+    "grid_sampler_2d": _sample,
     "multi_margin_loss": _margins,
     "multilabel_margin_loss_forward": _multilabel_margins,
 }

@@ -117,7 +117,7 @@ table(
         "clamp_max": jnp.minimum,
         "leaky_relu": lambda x, slope: jnp.where(x > 0, x, x * slope),
         "leaky_relu_backward": lambda grad, x, slope, is_result: jnp.where(x > 0, grad, grad * slope),
-        "native_dropout_backward": lambda grad, mask, scale: grad * mask * scale,
+        "native_dropout_backward": lambda grad, mask, scale: grad * (mask.astype(grad.dtype) * scale),
     },
     casts="all",
     lifts=True,

@@ -47,6 +47,9 @@ def _deviation_and_mean(*args: Any, **options: Any) -> tuple[Array, Array]:
     return jnp.sqrt(variance), mean
 
 
+@lowering(
+    "linalg_vector_norm norm.ScalarOpt_dim norm.ScalarOpt_dim_dtype", casts="first", needs_dims=True, takes_complex=True
+)
 def _norm(x: Array, order: float, dims: Any = None, keepdim: bool = False) -> Array:
     sizes, chosen, order = abs(x), axes(x, dims), 2 if order is None else order
     if math.isinf(order):
@@ -75,10 +78,29 @@ def _largest(x: Array, count: int, dim: int, largest: bool, is_sorted: bool) -> 
 
 
 def _search(ordered: Array, x: Array, out_int32: bool, right: bool, side: Any = None, sorter: Any = None) -> Array:
-    if sorter is not None or (right and side == "left"):
+    """The CPU's own bisection, so that NaN and boundaries that are not sorted give its result too."""
+    if sorter is not None or (right and side == "left") or ordered.shape[:-1] not in ((), x.shape[:-1]):
         raise NotImplementedError
-    search = partial(jnp.searchsorted, side="right" if right or side == "right" else "left")
-    return search(ordered, x) if ordered.ndim == 1 else jnp.vectorize(search, signature="(n),(m)->(m)")(ordered, x)
+
+    def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+        low, high = ends
+        middle = (low + high) // 2
+        found = (
+            jnp.take_along_axis(ordered, middle, -1, mode="clip")
+            if ordered.ndim > 1
+            else ordered.take(middle, mode="clip")
+        )
+        is_below = ~(found > x if right or side == "right" else found >= x)
+        return jnp.where(is_below & (low < high), middle + 1, low), jnp.where(is_below, high, middle)
+
+    length = ordered.shape[-1]
+    return lax.fori_loop(0, length.bit_length(), halve, tuple(jnp.full(x.shape, n, np.int32) for n in (0, length)))[0]
+
+
+def _bucketize(x: Array, boundaries: Array, out_int32: bool, right: bool) -> Array:
+    if boundaries.ndim != 1:
+        raise NotImplementedError
+    return _search(boundaries, x, out_int32, right)
 
 
 def _running(is_better: Any, x: Array, dim: int) -> tuple[Array, Array]:
@@ -106,7 +128,6 @@ table(
         "std.correction": lambda *args, **options: _deviation_and_mean(*args, **options)[0],
         "var_mean.correction": _moments,
         "std_mean.correction": _deviation_and_mean,
-        "linalg_vector_norm norm.ScalarOpt_dim norm.ScalarOpt_dim_dtype": _norm,
         "linalg__powsum": lambda x, order, dims, keepdim: (abs(x) ** order).sum(axes(x, dims)),
     },
     casts="first",
@@ -129,7 +150,7 @@ table(
         "cummax.default": partial(_running, jnp.greater_equal),
         "cummin.default": partial(_running, jnp.less_equal),
         "searchsorted.Tensor": _search,
-        "bucketize.Tensor": lambda x, bounds, out_int32, right: _search(bounds, x, out_int32, right),
+        "bucketize.Tensor": _bucketize,
     },
     needs_dims=True,
 )
