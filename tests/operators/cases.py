@@ -29,7 +29,8 @@ _LEFT_OUT = {
 }
 # torch's own Python lets only the CPU and CUDA mix these dtypes, and raises on any other device.
 _LEFT_OUT |= {
-    f"nn.functional.linear_cross_entropy.{variant}": ("bfloat16 first",) for variant in ("chunked", "chunked_none")
+    f"nn.functional.linear_cross_entropy.{variant}": ("bfloat16 first", "autocast")
+    for variant in ("chunked", "chunked_none")
 }
 # Which parts of a Fourier transform a NaN reaches depends on the algorithm.
 _LEFT_OUT |= {name: ("NaN", "infinities", "all -inf") for name in OPERATORS if "fft" in name or name == "stft"}
