@@ -51,3 +51,10 @@ def caller(framework: tuple[str, ...]) -> str | None:
             library = library or f"{file}:{frame.f_lineno}"
         frame = frame.f_back
     return library
+
+
+def library_below(frames: Iterable[Frame]) -> tuple[str, str] | None:
+    """The package and the line at which a stack ends, unless that is the user's own code."""
+    file, line = [frame for frame in frames if not frame[0].startswith((_MACHINERY[1], "<frozen"))][-1]
+    folder = next((folder for folder in sorted(_LIBRARIES, key=len, reverse=True) if file.startswith(folder)), None)
+    return (file.removeprefix(folder).split(os.sep)[0].removesuffix(".py"), f"{file}:{line}") if folder else None

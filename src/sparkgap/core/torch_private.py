@@ -3,9 +3,10 @@
 import copy
 import inspect
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from importlib import import_module
+from operator import attrgetter
 from typing import Any
 from unittest import mock
 
@@ -27,6 +28,9 @@ is_lazy_base: Callable[[Tensor], bool] = torch._is_functional_tensor_base
 """Whether a lazy tensor is no view or alias of another."""
 lazy_value: Callable[[Tensor], Tensor] = torch._from_functional_tensor
 """What a lazy tensor holds now. Using that instead leaves a stale view stale."""
+
+version: Callable[[Tensor], int] = attrgetter("_version")
+"""A number that rises when a tensor is changed in place."""
 
 InferenceMode = torch._C._InferenceMode
 
@@ -149,3 +153,26 @@ def with_batch_sampler(loader: Any, batch_sampler: Any, growth: int) -> Any:
         batch_sampler=batch_sampler, batch_size=loader.batch_size and loader.batch_size * growth, _iterator=None
     )
     return result
+
+
+def keeps_graph() -> bool:
+    """Whether the running backward pass has `retain_graph=True`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined]
+
+
+def is_transformed(values: Iterable[Any]) -> bool:
+    """Whether operators on these do more than compute: for a subclass, forward-mode gradients or torch.func."""
+    if torch._C._functorch.maybe_current_level() is not None or torch.autograd.forward_ad._current_level >= 0:
+        return True
+    return any(issubclass(kind, Tensor) for kind in set(map(type, values)) - {Tensor, torch.nn.Parameter})
+
+
+def route_calls(module: torch.nn.Module, route: Callable[..., Any]) -> None:
+    """Have `module(...)` call `route(call, ...)`, unless it is compiled. Copies and pickles do not keep this."""
+    reference = weakref.ref(module)
+
+    def routed(*args: Any, **kwargs: Any) -> Any:
+        return route(reference()._call_impl, *args, **kwargs)  # type: ignore[union-attr]
+
+    if module._compiled_call_impl is None or getattr(module._compiled_call_impl, "__code__", None) is routed.__code__:
+        module._compiled_call_impl = routed

@@ -109,6 +109,8 @@ class ReplayEngine(Engine):
 
     name: str
     """For the report."""
+    runs_programs = True
+    """False for one that only notes them, and so needs a step to be one program, or one trace."""
 
     @abstractmethod
     def rehearse(self, function: TensorFunction, inputs: Sequence[Tensor]) -> Rehearsal:

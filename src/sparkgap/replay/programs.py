@@ -8,7 +8,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
+from torch.autograd.graph import increment_version
 
 from sparkgap.core import locations, torch_private
 from sparkgap.engines.base import HostRoundTrip, Rehearsal, ReplayEngine, TensorFunction
@@ -60,10 +61,12 @@ class Programs:
         self._programs: dict[Hashable, TensorFunction] = {}
         self._rehearsals: dict[Hashable, Rehearsal | Unreplayable] = {}
         self._grad_packs: dict[Hashable, dict[int, Pack]] = {}
+        self._pieces: dict[StepGraph, Callable[..., Sequence[Tensor]]] = {}
 
     def release(self) -> None:
         self._programs.clear()
         self._grad_packs.clear()
+        self._pieces.clear()
 
     def learners(self, recording: Recording, objective: Objective | None) -> list[Tensor]:
         """Check that the recording can be replayed, and return the inputs that will get a gradient."""
@@ -140,13 +143,16 @@ class Programs:
             grads += pack.views
         return grads
 
-    def trace(self, recording: Recording) -> None:
-        """Give a recording's slots their values the ordinary way, with an autograd graph behind them."""
-        if recording.graph is None:
+    def trace(self, recording: Recording, cut: Callable[[fx.GraphModule], Any] | None = None) -> None:
+        """Give a recording's slots their values and an autograd graph: by `cut`'s pieces, or else traced."""
+        graph = recording.graph
+        if graph is None:
             return
-        device = self._engine.device
+        if cut and graph not in self._pieces:
+            self._pieces[graph] = cut(graph.device_part())
+        inputs = [tensor.to(self._engine.device) for tensor in recording.inputs]
         with self._forward_context():
-            values = recording.graph.run([tensor.to(device) for tensor in recording.inputs])
+            values = self._pieces[graph](*inputs) if cut else graph.run(inputs)
         for slot, value in zip(recording.slots, values, strict=True):
             slot.copy_(value)
 
@@ -175,6 +181,7 @@ class Programs:
             function, inputs = partial(_update_alone, update.layout), [*update.parameters, *grads, *update.tensors]
             if replay:
                 self._run_or_trace(update.layout, function, inputs, "the optimizer's update")
+                increment_version(update.parameters)  # A backward pass that still needs the old weights must fail.
             else:
                 function(inputs)
         update.commit()

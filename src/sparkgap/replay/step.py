@@ -1,4 +1,4 @@
-"""One step, for Trainer and Fabric alike: capture, plan, launch and finish. Or else trace it, and say why."""
+"""One step, for Trainer and Fabric alike: capture, plan, launch and finish. Or else run it in pieces."""
 
 import inspect
 import time
@@ -18,6 +18,8 @@ from sparkgap.replay.capture import effects, shapes
 from sparkgap.replay.capture.effects import Call
 from sparkgap.replay.capture.policy import Policy
 from sparkgap.replay.capture.recorder import Recorder, Recording
+from sparkgap.replay.churn import Churn
+from sparkgap.replay.pieces.runner import Pieces
 from sparkgap.replay.programs import Objective, Outcome, Programs
 from sparkgap.replay.session import Session
 from sparkgap.replay.update.clipping import Clipping
@@ -51,13 +53,17 @@ class Step:
         self._session = session
         self._engine, self._watch, self._report = session.engine, session.watch, session.watch.report
         self._context = context
+        self._owner, self._attribute = owner, name
         self._function = getattr(owner, name)
         self._name = getattr(self._function, "__name__", name)
         self._parameters = list(inspect.signature(self._function).parameters)
         self._recorder = Recorder(owner, name, self._parameters, policy, session.engine, session.watch)
         self._programs = Programs(session.engine, context, session.watch)
         self._shapes = shapes.Shapes()
+        self._churn = Churn(self._report)
+        self._batches = 0
         self._has_named_shape = False
+        self._warned: set[Fallback] = set()
         self._expected_compiles = 0
 
     def release(self) -> None:
@@ -71,8 +77,12 @@ class Step:
         key = shapes.signature(batch)
         self._watch.settle_between_steps()
         self._notice_shapes(key, args, kwargs)
+        if self._session.pieces:
+            self._session.pieces.start_step()
         if not self._session.mode:
             return self._traced(plain_step)
+        if pieces := self._pieces():
+            plain_step = partial(self._in_pieces, pieces, args, kwargs)
         try:
             self._check_configuration()
             self._session.interrupt.hold()
@@ -100,6 +110,14 @@ class Step:
     def _check_configuration(self) -> None:
         """Raise Unreplayable for a cause that lies outside the step."""
 
+    def _pieces(self) -> Pieces | None:
+        """None if the step is to be traced where it cannot be replayed whole."""
+        return None if torch.is_anomaly_enabled() else self._session.pieces
+
+    def _in_pieces(self, pieces: Pieces, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        with self._context():
+            return pieces.call(getattr(self._owner, self._attribute), *args, **kwargs)
+
     def _intent(self, recording: Recording) -> Intent:
         """Raises Unreplayable."""
         return Intent()
@@ -111,14 +129,14 @@ class Step:
 
     def _finish(self, recording: Recording, outcome: Outcome) -> Any:
         """Count a step whose program has been launched, and return its result."""
-        self._watch.count(replayed=True, trains=outcome.loss is not None)
+        self._watch.count("replayed", trains=outcome.loss is not None)
         return self._perform(recording)
 
     def _trace(self, step: Callable[[], Any]) -> Any:
-        """Call `step` in the ordinary way, and count it."""
+        """Call `step`, which is not replayed whole, and count it."""
         output = step()
         self._end_traced()
-        self._watch.count(replayed=False, trains=self._may_train and torch.is_grad_enabled())
+        self._watch.count(self._session.slower_path(), trains=self._may_train and torch.is_grad_enabled())
         return output
 
     def _runs_on_host(self, call: Call) -> bool:
@@ -136,7 +154,8 @@ class Step:
         return recording.result
 
     def _trace_recording(self, recording: Recording) -> Any:
-        self._programs.trace(recording)
+        pieces = self._pieces()
+        self._programs.trace(recording, pieces.of_graph if pieces else None)
         return self._perform(recording)
 
     def _fall_back(self, cause: Unreplayable, step: Callable[[], Any]) -> Any:
@@ -145,14 +164,19 @@ class Step:
             remedy = f"{cause.remedy} Or pass" if cause.remedy else "Pass"
             raise RuntimeError(
                 f"replay='require', but {self._name} cannot be replayed: {fallback.location} {cause.reason}. "
-                f"{remedy} replay=True to trace such steps."
+                f"{remedy} replay=True to run such steps in pieces."
             )
         started, compiling = time.perf_counter(), self._report.compile_seconds
         output = self._traced(step)
+        if self._session.slower_path() == "pieced":
+            if not any(known.location == fallback.location for known in self._report.fallbacks):
+                self._report.fallbacks.append(fallback)
+            return output
         self._watch.slow_seconds += time.perf_counter() - started - (self._report.compile_seconds - compiling)
         # Reported last, so that a step with an error of its own is not also called slow.
-        if fallback not in self._report.fallbacks:
-            self._report.fallbacks.append(fallback)
+        if fallback not in self._warned:
+            self._warned.add(fallback)
+            self._watch.note_break(fallback)
             if not cause.is_explained:
                 message = (
                     f"{fallback.location} {cause.reason}, so {self._name} is traced, not replayed, which is slower."
@@ -173,15 +197,24 @@ class Step:
         self._watch.settle(self._watch.cause if expects_compile else f"{self._name} traced a graph that is new")
 
     def _notice_shapes(self, key: shapes.Signature, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        if key in self._shapes.known:
+        is_new = key not in self._shapes.known
+        has_compiled = self._churn.next_batch(is_new)
+        self._batches += 1
+        if not is_new and not has_compiled:
             return
         names = [*self._parameters[: len(args)], *(f"args[{i}]" for i in range(len(self._parameters), len(args)))]
-        described = self._shapes.add(key, {**dict(zip(names, args, strict=True)), **kwargs})
-        is_first = len(self._shapes.known) == 1
-        self._watch.cause = f"the first {self._name}" if is_first else f"a new shape in {self._name}: {described}"
-        self._expected_compiles = 2 if is_first else 1
-        if not self._has_named_shape and (culprit := self._shapes.culprit()):
+        arguments = {**dict(zip(names, args, strict=True)), **kwargs}
+        if is_new:
+            described = self._shapes.add(key, arguments)
+            is_first = len(self._shapes.known) == 1
+            self._watch.cause = f"the first {self._name}" if is_first else f"a new shape in {self._name}: {described}"
+            self._expected_compiles = 2 if is_first else 1
+        if self._has_named_shape:
+            return
+        first_compile = self._session.pieces.first_compile if self._session.pieces else None
+        if culprit := self._shapes.culprit(self._batches) or self._churn.culprit(arguments, first_compile):
             self._has_named_shape = True
+            culprit.reason += f". {self._churn.cost()}"
             self._report.notes.append(self._located(culprit))
             warnings.warn(str(self._report.notes[-1]), stacklevel=1)
 

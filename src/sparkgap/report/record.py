@@ -35,9 +35,12 @@ class Fallback:
     location: str
     """The file and line, as `path:line`."""
     remedy: str = ""
+    milliseconds: float = field(default=0.0, compare=False)
+    """For a break between pieces: the host's work there, for each step that ran in pieces."""
 
     def __str__(self) -> str:
-        return f"{self.location} {self.reason}. {self.remedy}".rstrip()
+        cost = f", at about {self.milliseconds:.1f} ms a step" if self.milliseconds >= 0.05 else ""
+        return f"{self.location} {self.reason}{cost}. {self.remedy}".rstrip()
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,7 @@ class Report:
     compile_events: list[Compile] = field(default_factory=list)
     """Those compiles in order, up to the first thousand."""
     fallbacks: list[Fallback] = field(default_factory=list)
-    """Why steps were traced, each cause once."""
+    """Why steps were not replayed whole: each cause once, the dearest first."""
     notes: list[Fallback] = field(default_factory=list)
     """What else is slow, such as a traced optimizer update or a shape that keeps changing."""
     host_reads: dict[str, int] = field(default_factory=dict)
@@ -79,6 +82,9 @@ class Report:
     """The rest of the run: steps, hooks and logging."""
     engine: str = ""
     """What ran the programs: "jax" or "torch_xla". It is empty until a run has started."""
+    pieced_steps: int = 0
+    """Training batches that ran as compiled pieces, with Python between them."""
+    pieced_evaluation_steps: int = 0
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=2)
@@ -93,6 +99,7 @@ class Report:
         sections: dict[str, list[object]] = {
             "engine": [self.engine] if self.engine else [],
             "replayed steps": [f"{self.replayed_steps} training, {self.replayed_evaluation_steps} evaluation"],
+            "steps in pieces": [f"{self.pieced_steps} training, {self.pieced_evaluation_steps} evaluation"],
             "traced steps": [f"{self.traced_steps} training, {self.traced_evaluation_steps} evaluation"],
             "time": [f"{seconds:.2f} s {name} ({seconds / total:.0%})" for name, seconds in times.items()],
             "compiles": [self.compiles, *(f"{event.seconds:.2f} s  {event.cause}" for event in self.compile_events)],

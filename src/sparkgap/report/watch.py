@@ -3,16 +3,20 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from typing import Literal
 
 from sparkgap.core import locations
 from sparkgap.engines.base import ReplayEngine
-from sparkgap.report.record import Compile, Report
+from sparkgap.report.record import Compile, Fallback, Report
 
 _MAX_EVENTS = 1000
 # What counts as costly: a share of the run, and a time that a person would notice.
 _COSTLY_SHARE, _COSTLY_SECONDS = 0.3, 2.0
 # A healthy fit compiles for training and validation, each with a short last batch and a variant or two.
 _EXPECTED_COMPILES = 12
+
+Path = Literal["replayed", "pieced", "traced"]
 
 
 class Watch:
@@ -22,19 +26,19 @@ class Watch:
         """`framework` holds the folders of the library that runs the loop, whose own host reads are not the user's."""
         self.report, report.engine = report, engine.name
         self.show_compiling: Callable[[], AbstractContextManager[None]] = nullcontext
-        self.say = say
+        self.say, self.framework = say, framework
         self.cause = ""
         """Why the step that is running would compile."""
         self.slow_seconds = 0.0
         """Time in steps that fell back to tracing, less compiling."""
         self._engine = engine
-        self._framework = framework
         self._started = self._counted_until = time.perf_counter()
         self._accounted = 0.0
         self._compile_times: list[float] = []
         self._data_seconds = 0.0
         self._fetch_started = 0.0
         self._operators: dict[str, int] = {}
+        self._charges: dict[Fallback, float] = {}
 
     @contextmanager
     def compiling(self, cause: str | None = None) -> Iterator[None]:
@@ -48,20 +52,28 @@ class Watch:
             self._add_events(self._engine.new_compiles(), cause or self.cause)
             self._add_compile_time(elapsed)
 
-    def settle(self, cause: str) -> None:
-        """Blame `cause` for what traced work has compiled since the last call."""
+    def settle(self, cause: str) -> bool:
+        """Blame `cause` for what traced work has compiled since the last call, and say whether there was any."""
         if times := self._engine.new_compiles():
             self._add_events(times, cause)
             self._add_compile_time(sum(times))
+        return bool(times)
 
     def settle_between_steps(self) -> None:
         self.settle("work that hooks left for the device" if self.cause else "work before the first step")
 
-    def count(self, replayed: bool, trains: bool) -> None:
-        vars(self.report)[f"{'replayed' if replayed else 'traced'}_{'' if trains else 'evaluation_'}steps"] += 1
+    def count(self, path: Path, trains: bool) -> None:
+        vars(self.report)[f"{path}_{'' if trains else 'evaluation_'}steps"] += 1
+
+    def note_break(self, cut: Fallback) -> None:
+        if cut not in self.report.fallbacks:
+            self.report.fallbacks.append(cut)
+
+    def charge(self, cut: Fallback, seconds: float) -> None:
+        self._charges[cut] = self._charges.get(cut, 0.0) + seconds
 
     def note_host_read(self) -> None:
-        if location := locations.caller(self._framework):
+        if location := locations.caller(self.framework):
             self.report.host_reads[location] = self.report.host_reads.get(location, 0) + 1
 
     def start_fetch(self) -> None:
@@ -82,15 +94,22 @@ class Watch:
         for name, count in self._engine.new_cpu_operators().items():
             for counts in (self.report.cpu_operators, self._operators):
                 counts[name] = counts.get(name, 0) + count
+        steps, listed = max(1, self.report.pieced_steps + self.report.pieced_evaluation_steps), self.report.fallbacks
+        listed[:] = [
+            replace(c, milliseconds=1e3 * self._charges[c] / steps) if c in self._charges else c for c in listed
+        ]
+        listed.sort(key=lambda cut: -cut.milliseconds)
 
     def verdict(self) -> str | None:
         """One line on what cost the most, if anything cost much."""
         self.update()
         total = time.perf_counter() - self._started
         operators = f" ({', '.join(sorted(self._operators))} ran on the CPU)" if self._operators else ""
+        dearest = self.report.fallbacks[0].location if self.report.fallbacks else ""
         seconds, activity = max(
             (self._data_seconds, "waiting for data. Give the DataLoader more workers"),
             (self.slow_seconds, f"in steps that could not be replayed{operators}"),
+            (sum(self._charges.values()), f"between the pieces of steps, most at {dearest}{operators}"),
             (sum(self._compile_times[_EXPECTED_COMPILES:]), f"on compiles after the first {_EXPECTED_COMPILES}"),
         )
         if seconds < max(_COSTLY_SECONDS, _COSTLY_SHARE * total):

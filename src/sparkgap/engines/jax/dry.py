@@ -105,6 +105,7 @@ class _DryTarget(MeshTarget):
 
 
 class DryEngine(JaxMeshEngine):
+    runs_programs = False
     _target: _DryTarget
 
     def __init__(self, device: Any, mesh: Mapping[str, int], held: Callable[[], list[Held]], with_values: bool) -> None:

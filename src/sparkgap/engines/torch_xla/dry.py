@@ -23,6 +23,8 @@ from sparkgap.engines.torch_xla.engine import XLAEngine
 class DryEngine(XLAEngine):
     """It traces for one device, since a placeholder cannot be sharded. Each program carries its arguments' specs."""
 
+    runs_programs = False
+
     def __init__(self, mesh: Mapping[str, int], held: Callable[[], list[Held]], with_values: bool) -> None:
         super().__init__(0)
         self.programs: list[Program] = []

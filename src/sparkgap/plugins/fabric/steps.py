@@ -1,7 +1,9 @@
 """Find the ends of steps in a loop that the user wrote, and cut the graph there."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, ClassVar
 from weakref import WeakKeyDictionary
 
@@ -39,6 +41,8 @@ class FabricSteps:
 
     def adopt(self, module: torch.nn.Module, precision: Any) -> None:
         precision.steps = self
+        if self.session.pieces:
+            torch_private.route_calls(module, partial(_forward, weakref.ref(self)))
 
     def release(self) -> None:
         del self._active[self]
@@ -84,11 +88,13 @@ class FabricSteps:
                 with unfused(optimizer):
                     result = stock()
             else:
-                self.session.updater.step(optimizer, replay=False, note=lambda _: None)  # All of such a step is traced.
+                self.session.updater.step(optimizer, replay=bool(self.session.pieces), note=lambda _: None)
                 result = None
             if not self.is_in_step:
                 self._flush()
-                self.session.watch.count(replayed=False, trains=True)
+                self.session.watch.count(self.session.slower_path(), trains=True)
+                if self.session.pieces:
+                    self.session.pieces.start_step()
         finally:
             if not self.is_in_step:
                 self.session.interrupt.release()
@@ -98,3 +104,12 @@ class FabricSteps:
         self._step_is_over = False
         self._engine.flush()
         self.session.watch.settle("a traced step")
+
+
+def _forward(steps: "weakref.ref[FabricSteps]", call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A module that Fabric has set up runs in pieces, for as long as that run lasts."""
+    owner = steps()
+    if owner is None or not owner.is_active or not owner._depth or torch.is_anomaly_enabled():
+        return call(*args, **kwargs)
+    assert owner.session.pieces
+    return owner.session.pieces.call(call, *args, **kwargs)

@@ -1,15 +1,17 @@
 """One training batch, as Lightning's calls to the strategy see it.
 
 Lightning calls `optimizer_step`, which calls a closure, which calls `training_step`, `zero_grad` and `backward`.
-A batch takes one of three paths through these:
+A batch takes one of four paths through these:
 
 - whole: `training_step` launches forward, backward and the update as one program, and the closure ends there.
 - split: that program ends with the gradients. Hooks then see them, and the update follows.
+- pieced: every call does its ordinary work, in which compiled pieces stand for most operators.
 - traced: every call does its ordinary work on lazy tensors.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,6 +30,7 @@ from sparkgap.replay.update.clipping import Clipping
 from sparkgap.replay.update.optimizers import check_known
 from sparkgap.replay.updater import unfused
 from sparkgap.report.record import Unreplayable
+from sparkgap.report.watch import Path
 
 from ..namespace import Trainer
 from ..private import closures, loops
@@ -91,6 +94,8 @@ class TrainingStep(ModuleStep):
         return loss
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], stock: Stock, options: Any) -> Any:
+        if not self._module.automatic_optimization and (pieces := self._pieces()):
+            closure = partial(pieces.call, closure)
         try:
             check_known(optimizer)
             if hook := hooks.around_update(self._trainer):
@@ -117,7 +122,7 @@ class TrainingStep(ModuleStep):
                 return loss
             closures.before_optimizer_step(self._module, optimizer)
         self._interrupt.hold()
-        self._replayed &= self._updater.step(optimizer, self._replayed, self._note_update)
+        self._replayed &= self._updater.step(optimizer, self._replayed or bool(self._pieces()), self._note_update)
         if not self._replayed:
             self._end_traced()
         return loss
@@ -129,7 +134,7 @@ class TrainingStep(ModuleStep):
 
     def _check_configuration(self) -> None:
         if not self._module.automatic_optimization:
-            raise Unreplayable("uses manual optimization", remedy="Pass replay=False if that is intended.")
+            raise Unreplayable("uses manual optimization")
         super()._check_configuration()
         if hook := hooks.before_backward(self._trainer, self._strategy_class):
             raise Unreplayable(
@@ -151,7 +156,7 @@ class TrainingStep(ModuleStep):
         return Intent(objective, optimizer, Clipping(by_norm, float(limit)) if limit and limit > 0 else None)
 
     def _finish(self, recording: Recording, outcome: Outcome) -> Any:
-        self._count(replayed=True)
+        self._count("replayed")
         self._late_log.flush()  # The step before is logged while the device works on this one.
         self._perform_or_postpone(recording, outcome.loss)
         if outcome.loss is None:
@@ -186,20 +191,16 @@ class TrainingStep(ModuleStep):
     def _trace(self, step: Callable[[], Any]) -> Any:
         self._late_log.flush()
         output = step()
-        self._count(replayed=False)
+        self._count(self._session.slower_path())
         if output is None or not self._module.automatic_optimization:
             self._end_traced()
         return output
 
-    def _count(self, replayed: bool) -> None:
-        self._replayed = replayed
+    def _count(self, path: Path) -> None:
+        self._replayed = path == "replayed"
         if not self._batch_is_counted:  # An optimizer such as LBFGS runs the step many times in one batch.
             self._batch_is_counted = True
-            self._watch.count(replayed, trains=True)
-
-    def _note_update(self, cause: Unreplayable) -> None:
-        if self._module.automatic_optimization:
-            super()._note_update(cause)
+            self._watch.count(path, trains=True)
 
     def _origin_of_optimizer(self) -> str:
         return locations.definition(self._module.configure_optimizers)

@@ -35,6 +35,7 @@ from torch.nn.modules import module as _modules
 
 from sparkgap.core import locations
 from sparkgap.core.torch_private import storage_id
+from sparkgap.core.trees import leaves
 from sparkgap.replay.capture import effects
 from sparkgap.replay.capture.policy import Policy, StandIn
 from sparkgap.report.record import Unreplayable
@@ -410,3 +411,43 @@ def _plain(source: str) -> str:
     source = re.sub(r"\b[LG]\['(\w+)'\]", r"\1", source)
     source = re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", source)
     return re.sub(r"\b__import_\w+\.", "", source)
+
+
+def has_subgraphs(node: fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.HigherOrderOperator)
+
+
+def hides_python(node: fx.Node) -> bool:
+    """`is_opaque`, for a node and the graphs that it calls."""
+    root: Any = node.graph.owning_module
+    called = [getattr(root, str(each.target), None) for each in node.all_input_nodes if each.op == "get_attr"]
+    graphs = [module.graph for module in called if isinstance(module, fx.GraphModule)]
+    return is_opaque(node) or any(hides_python(inner) for graph in graphs for inner in graph.nodes)
+
+
+def symbols_in(value: Any) -> set[Any]:
+    """The unknowns in the symbolic numbers that a container holds."""
+    numbers = [leaf for leaf in leaves(value) if isinstance(leaf, torch.SymInt | torch.SymFloat | torch.SymBool)]
+    return {symbol for number in numbers for symbol in number.node.expr.free_symbols}
+
+
+def is_switched_off() -> bool:
+    return os.environ.get("TORCHDYNAMO_DISABLE") == "1" or torch._dynamo.config.disable
+
+
+def counts_list(tx: Any, callee: Any, args: Any) -> bool:
+    """Answer `len` of a list. Dynamo would first ask whether the items are constants, and so guard each string."""
+    is_count = _value(callee) is len and len(args) == 1 and type(args[0].realize()) is ListVariable
+    if is_count:
+        tx.push(ConstantVariable.create(len(args[0].items)))
+    return is_count
+
+
+def guarded_name(failure: str) -> str:
+    """The value that a failed guard checks, as the user would write it."""
+    check = _plain(re.sub(r"^\d+/\d+(_\d+)?: ", "", failure).split("  # ")[0].partition("\n")[0])
+    found = re.search(r"(?:tensor '|\w+\()?([A-Za-z_][\w.]*(?:\[[^\]]*\][\w.]*)*)", check)
+    return found[1] if found else "a Python value"
+
+
+value_of, compiling, passing_strings_through = _value, _compiling, _passing_strings_through

@@ -48,6 +48,9 @@ class StepGraph:
         self.batch_inputs = split.batch_inputs
         self.slot_requires_grad = split.slot_requires_grad
 
+    def device_part(self) -> fx.GraphModule:
+        return self._device
+
     def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Trace the device part, and return a value for each slot."""
         interpreter = _Interpreter(self._device)

@@ -1,0 +1,259 @@
+"""Let Dynamo compile whichever frames of a step it can, and cut them where it must. These are its private names.
+
+Dynamo compiles a frame up to a break, lets Python run the instruction there, and takes the rest for a new frame. A
+frame that it cannot cut, as within a loop, runs as Python, and the frames that it calls get their turn.
+"""
+
+import inspect
+import logging
+import os
+import random
+import sys
+import types
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+from unittest import mock
+
+import torch
+import torchmetrics
+from torch import fx
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy
+from torch._dynamo import convert_frame, pgo, trace_rules
+from torch._dynamo.eval_frame import OptimizeContext
+from torch._dynamo.exc import Unsupported
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.hooks import Hooks
+from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.source import AttrSource, LocalSource
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch._dynamo.types import ConvertFrameReturn
+from torch._dynamo.variables.base import VariableTracker
+from torch.nn.modules import module as _modules
+
+from sparkgap.core.locations import Frame
+from sparkgap.replay.capture import dynamo, reasons
+from sparkgap.report.record import Unreplayable
+
+MAX_VARIANTS = 8
+"""Of one function, or of a method for one module."""
+_MAX_FOR_ALL_MODULES = 128
+
+_TORCH = os.path.dirname(torch.__file__)
+_LAYERS = os.path.join(_TORCH, "nn", "modules", "")
+_ALWAYS_OUTSIDE = (
+    os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep,
+    os.path.dirname(logging.__file__) + os.sep,
+    *(os.path.join(_TORCH, *path.split("/")) for path in ("autograd/__init__.py", "optim/", "utils/data/")),
+    inspect.getfile(torchmetrics.Metric),
+    inspect.getfile(torchmetrics.MetricCollection),
+)
+_EXPECTED = "a call that is never compiled"
+_OWN = "\0"
+"""Encloses a reason and a remedy of ours, which Dynamo passes on as text."""
+_KEEP_STILL = "Keep it in a tensor of fixed shape, or use it in a hook outside the step."
+_RESUMED = "torch_dynamo_resume_in"
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+
+class Client(Protocol):
+    def compiling(self) -> AbstractContextManager[None]: ...
+
+    def compile(self, module: fx.GraphModule, end: Any) -> Callable[..., Any]:
+        """`end` is what `found` returned for the break that ends this graph, or None."""
+
+    def found(self, stack: Sequence[Frame], cause: Unreplayable) -> Any:
+        """Take note of a break. The stack has the outermost frame first."""
+
+    def passed(self, cut: Any) -> None:
+        """A frame is about to run as Python, because of a break that `found` has been told of."""
+
+
+@dataclass
+class _History:
+    """What is known about one code object, for one module."""
+
+    variants: int = 0
+    is_given_up: bool = False
+    cut: Any = None
+    dynamic: Any = field(default_factory=lambda: defaultdict(pgo.CodeState))
+    """Which numbers and sizes have changed. Modules of one class differ in those, and yet each keeps its own."""
+
+
+class Frames:
+    """Dynamo's callback, which it calls for each frame that has no variant whose guards hold."""
+
+    def __init__(self, client: Client, framework: tuple[str, ...]) -> None:
+        """Code in the folders `framework`, and all that it calls, runs as Python."""
+        self._client: Client = weakref.proxy(client)  # Dynamo keeps its callbacks for the life of the process.
+        self._outside = (*framework, *_ALWAYS_OUTSIDE)
+        self._histories: dict[types.CodeType, dict[int, _History]] = {}
+        self._marked: dict[int, types.CodeType] = {}
+        self._failed_guard = ""
+        self._end: Any = None
+        self._hooks = Hooks(guard_fail_fn=self._on_guard_failure)
+        self._convert = convert_frame.convert_frame_assert(self._backend, one_graph=False)
+        self.call: Callable[..., Any] = OptimizeContext(self, nullcontext, first_ctx=True)(_enter)
+        """Call the first argument with the others."""
+
+    def release(self) -> None:
+        for code in self._marked.values():
+            torch._dynamo.reset_code(code)
+        self._marked.clear()
+        self._histories.clear()
+
+    def __call__(self, frame: Any, cache_entry: Any, frame_state: Any) -> ConvertFrameReturn:
+        code = frame.f_code
+        if code is _enter.__code__ or code.co_flags & _RESUMABLE or code.co_filename.startswith("<frozen"):
+            return ConvertFrameReturn()
+        if code.co_filename.startswith(_TORCH) and "_dynamo" in code.co_filename:
+            return ConvertFrameReturn()
+        self._marked[id(code)] = code
+        if code.co_filename.startswith(self._outside):
+            return ConvertFrameReturn(_FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
+        owner = frame.f_locals.get("self")
+        is_module = isinstance(owner, torch.nn.Module)
+        if trace_rules.check(code) and not (is_module and _has_layers(code, owner)):
+            return ConvertFrameReturn()
+        histories = self._histories.setdefault(code, {})
+        history = histories.setdefault(id(owner) if is_module else 0, _History())
+        if history.is_given_up or torch._C._len_torch_dispatch_stack():
+            self._client.passed(history.cut)
+            return ConvertFrameReturn(apply_to_code=False)
+        if not convert_frame.has_tensor_in_frame(frame):
+            return ConvertFrameReturn(apply_to_code=not history.variants)
+        here: list[Frame] = [(code.co_filename, code.co_firstlineno)]
+        if history.variants == MAX_VARIANTS or sum(h.variants for h in histories.values()) == _MAX_FOR_ALL_MODULES:
+            name = dynamo.guarded_name(self._failed_guard)
+            return self._give_up(
+                history, here, f"{_OWN}depends on {name}, which keeps changing{_OWN}{_KEEP_STILL}{_OWN}"
+            )
+        try:
+            with self._client.compiling(), self._compiling(history):
+                result = self._convert(frame, cache_entry, self._hooks, frame_state)
+        except Exception as error:  # Python then runs the frame, and raises the error if it is the user's own.
+            return self._give_up(history, _frames(getattr(error, "real_stack", None)) or here, str(error))
+        history.variants += 1
+        return result if result.guarded_code else self._give_up(history, here, _EXPECTED)
+
+    def _give_up(self, history: _History, stack: list[Frame], message: str) -> ConvertFrameReturn:
+        history.is_given_up, history.cut = True, self._found(stack, message)
+        self._client.passed(history.cut)
+        return ConvertFrameReturn(apply_to_code=False)
+
+    def _found(self, stack: list[Frame], message: str) -> Any:
+        if _EXPECTED in message:
+            return None
+        callers: list[Frame] = []
+        frame: Any = sys._getframe()
+        while frame and frame.f_code is not _enter.__code__:
+            callers.insert(0, (frame.f_code.co_filename, frame.f_lineno))
+            frame = frame.f_back
+        inside = next(index for index, (file, _) in enumerate(callers) if file == __file__)
+        return self._client.found([*callers[:inside], *stack], _explain(message))
+
+    def _backend(self, module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+        for node in module.graph.find_nodes(op="call_function", target=_mark):
+            module.graph.erase_node(node)
+        return self._client.compile(module, self._end)
+
+    def _on_guard_failure(self, failure: Any) -> None:
+        self._failed_guard = failure.reason
+
+    @contextmanager
+    def _compiling(self, history: _History) -> Iterator[None]:
+        stock_load, stock_call = InstructionTranslatorBase._load_attr, InstructionTranslatorBase.call_function
+        stock_finish = OutputGraph.compile_subgraph
+
+        def load(tx: Any, attribute: Any) -> None:
+            owner, name = tx.stack[-1], getattr(attribute, "argval", attribute)
+            if not _grows(owner, name):
+                return stock_load(tx, attribute)
+            install_guard(owner.source.make_guard(GuardBuilder.TYPE_MATCH))
+            tx.pop()
+            tx.push(_Unseen(source=AttrSource(owner.source, name)))
+
+        def call(tx: Any, callee: Any, args: Any, kwargs: Any) -> None:
+            if dynamo.counts_list(tx, callee, args):
+                return None
+            target = dynamo.value_of(callee)
+            if isinstance(getattr(target, "__self__", None), random.Random):  # Dynamo would draw in float32.
+                raise Unsupported(f"Random.{target.__name__}")
+            if type(callee) is _Unseen or (
+                _file_of(target).startswith(self._outside) and not tx.f_code.co_filename.startswith(self._outside)
+            ):
+                raise Unsupported(_EXPECTED)
+            try:
+                return stock_call(tx, callee, args, kwargs)
+            except Unreplayable as cause:
+                raise Unsupported(_OWN.join(["", cause.reason, cause.remedy, ""])) from None
+
+        def finish(output: Any, tx: Any, reason: Any, *args: Any, **kwargs: Any) -> Any:
+            self._end = self._found(_frames(reason.user_stack), reason.reason) if reason.graph_break else None
+            if self._end is not None:  # Dynamo calls no empty graph, which would hide when this break is passed.
+                output.create_node("call_function", _mark, (), {})
+            with dynamo.passing_strings_through():
+                return stock_finish(output, tx, reason, *args, **kwargs)
+
+        with (
+            convert_frame.compile_lock,
+            dynamo.compiling(),
+            # It would compute NumPy's calls with torch, whose dtypes and results differ.
+            torch._dynamo.config.patch(trace_numpy=False),
+            mock.patch.object(pgo, "get_code_state", lambda: history.dynamic),
+            mock.patch.object(OutputGraph, "compile_subgraph", finish),
+            mock.patch.object(InstructionTranslatorBase, "_load_attr", load),
+            mock.patch.object(InstructionTranslatorBase, "call_function", call),
+        ):
+            yield
+
+
+def can_compile() -> bool:
+    """A frame's guards do not cover the hooks for all modules."""
+    hooks = (_modules._global_forward_pre_hooks, _modules._global_forward_hooks)
+    more = (_modules._global_backward_pre_hooks, _modules._global_backward_hooks)
+    return not (any(hooks) or any(more) or dynamo.is_switched_off())
+
+
+def _explain(message: str) -> Unreplayable:
+    if _OWN in message:
+        reason, remedy = message.split(_OWN)[1:3]
+        return Unreplayable(reason, remedy=remedy)
+    return reasons.known(message) or Unreplayable("runs Python that cannot be compiled")
+
+
+def _enter(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def _mark() -> None:
+    """Stands in a graph so that it is not empty."""
+
+
+class _Unseen(VariableTracker):
+    """A method that Python is to call, of an object that Dynamo has not looked at."""
+
+
+def _grows(owner: Any, name: str) -> bool:
+    """Whether this appends to a list that outlives the frame. Dynamo would guard its length, which keeps changing."""
+    if name not in ("append", "extend") or owner.is_realized() or owner.peek_type() is not list:
+        return False
+    return bool(owner.peek_value()) and not isinstance(owner.source, LocalSource)
+
+
+def _has_layers(code: types.CodeType, module: torch.nn.Module) -> bool:
+    """Dynamo skips all of torch's own frames, and so a whole nn.Sequential that Python calls."""
+    is_forward = code.co_name == "forward" or code.co_name.startswith(f"{_RESUMED}_forward")
+    return is_forward and code.co_filename.startswith(_LAYERS) and bool(module._modules)
+
+
+def _file_of(callee: Any) -> str:
+    function = type(callee).forward if isinstance(callee, torch.nn.Module) else getattr(callee, "__func__", callee)
+    return function.__code__.co_filename if isinstance(function, types.FunctionType) else ""
+
+
+def _frames(stack: Any) -> list[Frame]:
+    return [(frame.filename, frame.lineno) for frame in stack or ()]

@@ -1,0 +1,21 @@
+"""Why Dynamo stops, in the user's terms."""
+
+import re
+
+from sparkgap.replay.capture.dynamo import _KNOWN_BREAKS
+from sparkgap.report.record import Unreplayable
+
+_KNOWN = (
+    *_KNOWN_BREAKS,
+    (r"numpy|NumPy", "computes with NumPy", "Use torch, or compute it in a hook such as on_train_batch_start."),
+    (r"Tensor\.backward|autograd\.(grad|backward)", "runs a backward pass of its own", ""),
+    (r"intermediate hooks|register_hook|[Bb]ackward hooks|retain_grad", "asks to see a gradient", ""),
+    (r"requires_grad", "changes requires_grad", ""),
+    (r"[Dd]ata[- ]dependent", "needs the value of a tensor", ""),
+)
+
+
+def known(message: str) -> Unreplayable | None:
+    """`message` is Dynamo's."""
+    text = message.split("from user code")[0]
+    return next((Unreplayable(why, remedy=remedy) for sign, why, remedy in _KNOWN if re.search(sign, text)), None)

@@ -1,0 +1,376 @@
+"""A function of tensors as one operation to autograd: a cached program, and another for its backward pass.
+
+The forward program also returns what autograd saves. The backward program is traced by calling the function again and
+handing autograd those tensors in place of the new ones. The second forward pass is then unused, and XLA drops it.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version, saved_tensors_hooks
+from torch.nn import Parameter
+
+from sparkgap.core import torch_private
+from sparkgap.core.torch_private import storage_id, version
+from sparkgap.core.trees import tensors_in
+from sparkgap.engines.base import DeviceLost, HostRoundTrip, ReplayEngine, TensorFunction
+from sparkgap.engines.lazy import bounds
+from sparkgap.replay.capture import shapes
+from sparkgap.replay.capture.graph import needs_host
+from sparkgap.report.record import Unreplayable
+
+MAX_VARIANTS = 16
+
+Function = Callable[..., Sequence[Any]]
+"""Takes tensors and constants, may change the tensors in place, and returns new tensors and constants."""
+
+
+class Shop(Protocol):
+    """What pieces need of the run."""
+
+    engine: ReplayEngine
+
+    def compiling(self) -> AbstractContextManager[None]: ...
+
+    def start_piece(self, location: str | None) -> None: ...
+
+    def note_traced(self, cause: Unreplayable, is_whole_piece: bool = True) -> None: ...
+
+
+class Piece:
+    def __init__(self, function: Function, shop: Shop, rereads: bool = False) -> None:
+        """With `rereads`, the backward pass may use a tensor that the function has not saved in autograd's way."""
+        self.function, self.shop, self.rereads = function, shop, rereads
+        self._variants: dict[Any, _Variant | Unreplayable] = {}
+
+    def __call__(self, *args: Any) -> Sequence[Any]:
+        """After Unreplayable, nothing has happened."""
+        if torch_private.is_transformed(args):
+            raise Unreplayable("works on tensors of a subclass, or under one of torch.func's transforms")
+        kinds = [(a.shape, a.dtype, a.requires_grad, a.is_cpu) if isinstance(a, Tensor) else a for a in args]
+        key = (torch.is_grad_enabled(), _autocast(self.shop.engine), *kinds)
+        variant = self._variants.get(key)
+        if variant is None:
+            if len(self._variants) == MAX_VARIANTS:
+                raise Unreplayable(f"gets more than {MAX_VARIANTS} shapes", remedy=shapes.REMEDY)
+            try:
+                variant = self._variants[key] = _Variant(self, args)
+            except Unreplayable as cause:
+                self._variants[key] = cause.fresh()
+                raise
+        if isinstance(variant, Unreplayable):
+            raise variant.fresh()
+        return variant(args)
+
+
+@dataclass
+class _Record:
+    """What one launch leaves for its backward pass."""
+
+    inputs: list[Tensor] | None
+    versions: list[int]
+    saved: list[Tensor] | None
+    saved_versions: list[int]
+    random_state: Tensor | None
+    used: set[int] = field(default_factory=set)
+    """The results whose gradients have come."""
+
+
+class _Variant:
+    """A piece for one kind of arguments."""
+
+    def __init__(self, piece: Piece, args: Sequence[Any]) -> None:
+        self._function, self._shop, self._engine = piece.function, piece.shop, piece.shop.engine
+        self._positions = [position for position, arg in enumerate(args) if isinstance(arg, Tensor)]
+        self._constants = [None if isinstance(arg, Tensor) else arg for arg in args]
+        tensors = [args[position] for position in self._positions]
+        self._has_grad, self._autocast = torch.is_grad_enabled(), _autocast(self._engine)
+        self._wanted = [index for index, tensor in enumerate(tensors) if tensor.requires_grad and self._has_grad]
+        self._others = [index for index, tensor in enumerate(tensors) if type(tensor) is not Parameter]
+        self._draws = True
+        self._backward: dict[Any, TensorFunction] = {}
+        self._second_order: dict[Any, Piece] = {}
+        self._mutated: list[int] = []
+        self._copied: list[int] = []
+        """The inputs whose present values the program returns, as the backward pass must not see later ones."""
+        with _compiling(self._shop):
+            self._mutated = self._engine.rehearse(self._forward, tensors).mutated
+            if self.differentiable:
+                self._copied = sorted({*self._mutated, *(self._others if piece.rereads else ())})
+            self._program = self._engine.compile(self._forward, tensors, keep=self._others)
+
+    def __call__(self, args: Sequence[Any]) -> Sequence[Any]:
+        tensors = [args[position] for position in self._positions]
+        if self._mutated:
+            storages = list(map(storage_id, tensors))
+            if len(set(storages)) < len(storages) and any(storages.count(storages[i]) > 1 for i in self._mutated):
+                raise Unreplayable("changes a tensor in place and also uses a view of it")
+        outputs = _Launch.apply(self, self._lasting(tensors), *tensors) if self.differentiable else self._run(tensors)
+        return [outputs[index] if is_tensor else index for is_tensor, index in self._results]
+
+    def launch(self, tensors: Sequence[Tensor], inputs: list[Tensor]) -> tuple[Sequence[Tensor], _Record]:
+        random_state = None
+        if self._draws:
+            self._engine.flush()  # Work that is waiting may draw random numbers.
+            random_state = torch.get_rng_state()
+        results = self._run(tensors)
+        if random_state is not None and torch.equal(random_state, torch.get_rng_state()):
+            self._draws, random_state = False, None
+        outputs = results[: self._count]
+        for index, copy in zip(self._copied, results[len(results) - len(self._copied) :], strict=True):
+            inputs[index] = _with_values(inputs[index], copy)
+        # A result would hold its own record. A detached one shares its memory and version, and holds nothing.
+        saved = [results[index].detach() if index < self._count else results[index] for index in self._saved]
+        return outputs, _Record(inputs, list(map(version, inputs)), saved, list(map(version, saved)), random_state)
+
+    def gradients(self, record: _Record, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """One for each input."""
+        found: list[Tensor | None] = [None] * len(self._positions)
+        given = tuple([index for index in self.differentiable if grads[index] is not None])
+        if not given:
+            return found
+        if record.inputs is None:
+            raise RuntimeError(
+                "Trying to backward through the graph a second time. Pass retain_graph=True to the first backward pass."
+            )
+        inputs, saved, incoming = record.inputs, record.saved, [grads[index] for index in given]
+        recomputes = saved is None or torch.is_grad_enabled()
+        _check_versions(inputs, record.versions, range(len(inputs)) if recomputes else self._read)
+        with _drawing_again(self._engine, record.random_state):
+            if saved is None or recomputes:
+                results = self._recomputed(given, [*inputs, *incoming])
+            else:
+                _check_versions(saved, record.saved_versions, range(len(saved)))
+                results = self._from_saved(given, [*inputs, *saved, *incoming])
+        if not torch_private.keeps_graph() and (self._saved or self._read):
+            # The other results may be independent of these, and so get a backward pass of their own.
+            record.used.update(given)
+            record.saved, record.inputs = None, None if len(record.used) == len(self.differentiable) else inputs
+        for index, result in zip(self._wanted, results, strict=True):
+            found[index] = result
+        return found
+
+    def _run(self, tensors: Sequence[Tensor]) -> list[Any]:
+        results = list(self._program(tensors))
+        if self._bumped:
+            increment_version([tensors[index] for index in self._bumped])
+        return results
+
+    def _lasting(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Aliases for the record to hold. An input may yet be changed in place by a result, and so hold the record."""
+        inputs = list(tensors)
+        if self._others:
+            for index, alias in zip(self._others, _Aliases.apply(*(tensors[i] for i in self._others)), strict=True):
+                inputs[index] = alias
+        return inputs
+
+    def _call(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Call the function in the state of its first call, and return each tensor among its results once."""
+        args = list(self._constants)
+        for position, tensor in zip(self._positions, tensors, strict=True):
+            args[position] = tensor
+        kind, dtype = self._engine.device.type, self._autocast
+        # The cache would outlive the stand-ins.
+        casting = torch.autocast(kind, dtype, enabled=dtype is not None, cache_enabled=False)
+        with torch.set_grad_enabled(self._has_grad), casting if dtype or _autocast(self._engine) else nullcontext():
+            results = self._function(*args)
+        if any(not isinstance(result, Tensor) and tensors_in(result) for result in results):
+            raise Unreplayable("hands on several tensors as one value")
+        outputs = {id(result): result for result in results if isinstance(result, Tensor)}
+        indices = {key: index for index, key in enumerate(outputs)}
+        self._results = [(True, indices[id(each)]) if id(each) in indices else (False, each) for each in results]
+        return list(outputs.values())
+
+    def _forward(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """The function behind the forward program: the results, then what autograd saves, then the copies."""
+        copies = [tensors[index].clone() for index in self._copied]
+        for index in self._wanted:
+            tensors[index].requires_grad_()
+        versions = list(map(version, tensors))
+        packed: list[tuple[Tensor, int]] = []
+
+        def pack(tensor: Tensor) -> Tensor:
+            packed.append((tensor, version(tensor)))
+            return tensor.detach()
+
+        with saved_tensors_hooks(pack, _itself):
+            outputs = self._call(tensors)
+        if any(version(tensor) != before for tensor, before in packed):
+            raise Unreplayable("changes a tensor in place that the backward pass may need")
+        self._count = len(outputs)
+        self.differentiable = [index for index, output in enumerate(outputs) if output.requires_grad]
+        self._bumped = [index for index, tensor in enumerate(tensors) if version(tensor) != versions[index]]
+        steady = {storage_id(tensor): index for index, tensor in enumerate(tensors) if index not in self._mutated}
+        kept = [tensor for tensor, _ in packed if self.differentiable]
+        self._read = sorted({steady[storage_id(tensor)] for tensor in kept if storage_id(tensor) in steady})
+        results = {id(output): output for output in outputs}
+        results |= {id(t): t for t in kept if not t.is_cpu and storage_id(t) not in steady}
+        indices = {key: index for index, key in enumerate(results)}
+        self._slots = [None if storage_id(tensor) in steady else indices.get(id(tensor)) for tensor in kept]
+        self._saved = sorted({slot for slot in self._slots if slot is not None})
+        return [*(result.detach() for result in results.values()), *copies]
+
+    def _from_saved(self, given: tuple[int, ...], tensors: Sequence[Any]) -> Sequence[Tensor | None]:
+        key = (given, _autocast(self._engine))
+        if key not in self._backward:
+            function = self._backward[key] = partial(self._backward_from_saved, given)
+            try:
+                with _compiling(self._shop):
+                    self._engine.rehearse(function, tensors)
+                    self._backward[key] = self._engine.compile(function, tensors)
+            except Unreplayable as cause:  # Tracing it shows whether this is the user's own error.
+                self._shop.note_traced(cause)
+        return self._backward[key](tensors)
+
+    def _backward_from_saved(self, given: tuple[int, ...], tensors: Sequence[Tensor]) -> list[Tensor | None]:
+        count = len(self._positions)
+        saved, slots = dict(zip(self._saved, tensors[count:], strict=False)), iter(self._slots)
+        inputs = [tensor.detach() for tensor in tensors[:count]]
+        for index in self._mutated:
+            inputs[index] = inputs[index].clone()
+        for index in self._wanted:
+            inputs[index].requires_grad_()
+
+        def pack(tensor: Tensor) -> Tensor:
+            slot = next(slots)
+            return tensor.detach() if slot is None else saved[slot]
+
+        with saved_tensors_hooks(pack, _itself), bounds.collecting():
+            outputs = self._call(inputs)
+        grads = self._differentiate(given, inputs, outputs, tensors[len(tensors) - len(given) :], create_graph=False)
+        weights = [n for n, index in enumerate(self._wanted) if grads[n] is not None and index not in self._others]
+        combined = self._engine.combined([grads[n] for n in weights], [tensors[self._wanted[n]] for n in weights])
+        for n, grad in zip(weights, combined, strict=True):
+            grads[n] = grad
+        return grads
+
+    def _recomputed(self, given: tuple[int, ...], tensors: Sequence[Any]) -> Sequence[Tensor | None]:
+        """A backward pass that repeats the forward one, as a piece of its own. So it has gradients in its turn."""
+        key = (given, torch.is_grad_enabled())
+        if key not in self._second_order:
+            self._second_order[key] = Piece(partial(self._backward_afresh, *key), self._shop)
+        piece = self._second_order[key]
+        with torch.enable_grad():
+            tensors = [tensor if key[1] else tensor.detach() for tensor in tensors]
+            try:
+                return piece(*tensors)
+            except Unreplayable as cause:
+                self._shop.note_traced(cause)
+            return piece.function(*tensors)
+
+    def _backward_afresh(self, given: tuple[int, ...], create_graph: bool, *tensors: Tensor) -> list[Tensor | None]:
+        # One input may be computed from another, which a clone hides from this pass.
+        inputs = [tensor.clone() for tensor in tensors[: len(self._positions)]]
+        for index in self._wanted:
+            inputs[index].requires_grad_()
+        with bounds.collecting():
+            outputs = self._call(inputs)
+        return self._differentiate(given, inputs, outputs, tensors[len(inputs) :], create_graph)
+
+    def _differentiate(
+        self, given: tuple[int, ...], inputs: list[Tensor], outputs: list[Tensor], grads: Any, create_graph: bool
+    ) -> list[Any]:
+        chosen, wanted = [outputs[index] for index in given], [inputs[index] for index in self._wanted]
+        return list(torch.autograd.grad(chosen, wanted, grads, create_graph=create_graph, allow_unused=True))
+
+
+class _Launch(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, variant: _Variant, inputs: list[Tensor], *tensors: Tensor) -> tuple[Tensor, ...]:
+        outputs, context.record = variant.launch(tensors, inputs)
+        context.variant = variant
+        context.set_materialize_grads(False)
+        context.mark_non_differentiable(*(t for index, t in enumerate(outputs) if index not in variant.differentiable))
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(context: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, None, *context.variant.gradients(context.record, grads)
+
+
+class _Aliases(torch.autograd.Function):
+    """Tensors with the memory, versions and gradients of the given ones, which do not hold those as a view would."""
+
+    @staticmethod
+    def forward(context: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+        aliases = tuple([tensor.detach() for tensor in tensors])
+        context.set_materialize_grads(False)
+        context.mark_non_differentiable(*(a for a, t in zip(aliases, tensors, strict=True) if not t.requires_grad))
+        return aliases
+
+    @staticmethod
+    def backward(context: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        return grads
+
+
+class _WithValues(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, tensor: Tensor, values: Tensor) -> Tensor:
+        return values.detach()
+
+    @staticmethod
+    def backward(context: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+def _with_values(tensor: Tensor, values: Tensor) -> Tensor:
+    if not tensor.requires_grad:
+        return values
+    with torch.enable_grad():
+        return _WithValues.apply(tensor, values)
+
+
+@contextmanager
+def _compiling(shop: Shop) -> Iterator[None]:
+    shop.engine.flush()
+    try:
+        with shop.compiling():
+            yield
+    except HostRoundTrip as error:
+        raise needs_host(error, None) from error
+    except DeviceLost:
+        raise
+    except RuntimeError as error:
+        raise Unreplayable(f"cannot be compiled ({str(error).partition(chr(10))[0][:200]})") from error
+
+
+def _itself(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+def _autocast(engine: ReplayEngine) -> torch.dtype | None:
+    kind = engine.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+
+
+def _check_versions(tensors: Sequence[Tensor], versions: Sequence[int], indices: Sequence[int]) -> None:
+    for index in indices:
+        if version(tensors[index]) != versions[index]:
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an inplace operation: a "
+                f"{tensors[index].dtype} tensor of shape {list(tensors[index].shape)}. Change a clone of it instead, "
+                "or pass replay=False to the strategy to learn which operation saved it."
+            )
+
+
+@contextmanager
+def _drawing_again(engine: ReplayEngine, state: Tensor | None) -> Iterator[None]:
+    """The block draws the random numbers that followed `state`, and spends none."""
+    if state is None:
+        yield
+        return
+    engine.flush()
+    present = torch.get_rng_state()
+    torch.set_rng_state(state)
+    engine.set_random_state(None)
+    try:
+        yield
+        engine.flush()
+    finally:
+        torch.set_rng_state(present)
+        engine.set_random_state(None)

@@ -1,0 +1,80 @@
+"""Run a graph in pieces. An operation that cannot be part of a program is found by trying, and runs between two."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import fx
+from torch.nn import Module
+
+from sparkgap.engines.base import DeviceLost, HostRoundTrip
+from sparkgap.replay.capture import dynamo
+from sparkgap.replay.capture.graph import needs_host
+from sparkgap.replay.pieces import cutting, facts, offsets
+from sparkgap.replay.pieces.piece import Piece, Shop
+from sparkgap.report.record import Unreplayable
+
+
+def in_pieces(module: fx.GraphModule, shop: Shop) -> Callable[..., Any]:
+    """A function that does what the graph does. Its nodes must still have Dynamo's stand-ins."""
+    offsets.take_as_inputs(module.graph, shop.engine.device)
+    facts.annotate(module.graph, shop.engine.device)
+    return _cut(module.graph, module, shop)
+
+
+def _cut(graph: fx.Graph, root: Module, shop: Shop) -> Callable[..., Any]:
+    return cutting.cut(graph, root, lambda run: _Run(run, shop))
+
+
+class _Stuck(Unreplayable):
+    def __init__(self, node: fx.Node) -> None:
+        super().__init__("has an operation that cannot be compiled", dynamo.node_location(node))
+        self.node = node
+
+
+class _Run:
+    """Consecutive operations on the device."""
+
+    def __init__(self, graph: fx.Graph, shop: Shop) -> None:
+        self._shop = shop
+        self._module = fx.GraphModule(Module(), graph)
+        self._piece = Piece(self._rehearsed, shop, rereads=any(map(dynamo.has_subgraphs, graph.nodes)))
+        self._parts: Callable[..., Any] | None = None
+        lines = list(filter(None, map(dynamo.node_location, graph.nodes)))
+        self._location = lines[0] if lines else None
+
+    def __call__(self, *args: Any) -> Sequence[Any]:
+        if self._parts:
+            return self._parts(*args)
+        self._shop.start_piece(self._location)
+        try:
+            return self._piece(*args)
+        except _Stuck as stuck:
+            if isinstance(stuck.__cause__, HostRoundTrip):
+                self._shop.note_traced(needs_host(stuck.__cause__, stuck.location), is_whole_piece=False)
+            facts.give(stuck.node, facts.of(stuck.node)._replace(place="between", is_view=False, same_as=None))
+            self._parts = _cut(self._module.graph, self._module, self._shop)
+        except Unreplayable as cause:
+            self._shop.note_traced(cause)
+        return (self._parts or self._module.forward)(*args)
+
+    def _rehearsed(self, *args: Any) -> Sequence[Any]:
+        interpreter = _Interpreter(self._module, self._shop.engine)
+        interpreter.extra_traceback = False
+        return interpreter.run(*args)
+
+
+class _Interpreter(fx.Interpreter):
+    def __init__(self, module: fx.GraphModule, engine: Any) -> None:
+        super().__init__(module)
+        self._engine = engine
+
+    def run_node(self, n: fx.Node) -> Any:
+        try:
+            if dynamo.is_checkpoint(n):
+                args, options = self.fetch_args_kwargs_from_env(n)
+                return self._engine.recomputed(*args, **options)
+            return super().run_node(n)
+        except DeviceLost:
+            raise
+        except Exception as error:  # Running the operation as it stands shows whether this is the user's own error.
+            raise _Stuck(n) from error
