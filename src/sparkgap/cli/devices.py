@@ -33,7 +33,13 @@ class Finding:
 def survey() -> list[Finding]:
     """Start each backend. Of a TPU it starts one chip, since a whole host of a pod would wait for the others."""
     backends = catalogue.backends()
-    return list(map(_examine, backends, [backend.count() for backend in backends]))
+    findings: list[Finding] = []
+    started = None
+    for backend, count in zip(backends, [backend.count() for backend in backends], strict=True):
+        # torch takes one kind of accelerator in a process, so a second would break backward passes on the first.
+        findings.append(_examine(backend, count, may_start=started in (None, backend.device_type)))
+        started = started or (backend.device_type if findings[-1].usable else None)
+    return findings
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -42,10 +48,12 @@ def main(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _examine(backend: Backend, count: int) -> Finding:
+def _examine(backend: Backend, count: int, may_start: bool) -> Finding:
     finding = Finding(backend.name, count=count)
     try:
         backend.require()
+        if not may_start:
+            return Finding(backend.name, usable=True, count=count, kind=backend.kind())
         with ExitStack() as stack:
             for name, value in libtpu.alone(1).items():
                 stack.enter_context(variable(name, value))
