@@ -7,6 +7,8 @@ from importlib import import_module, metadata
 
 from sparkgap.backends import catalogue
 
+_TARGET = "FILE.py:FUNCTION, which returns the module and a batch, loader or data module"
+
 
 class CommandError(Exception):
     """A failure that the user can fix, shown without a traceback."""
@@ -30,7 +32,7 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("demo", help="train a small CNN on handwritten digits, with and without replay")
     devices = commands.add_parser("devices", help="show every backend, and why it is not usable if it is not")
     devices.add_argument("--json", action="store_true", help="print a JSON list")
-    commands.add_parser("doctor", help="check the installation, and compare a few steps with the CPU's")
+    _add_doctor(commands.add_parser("doctor", help="check the installation, or your model, against the CPU"))
     run = commands.add_parser(
         "run",
         help="run an unchanged script after sparkgap.register()",
@@ -48,9 +50,15 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _add_doctor(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "The exit code is 0 if the device agrees with the CPU, 1 if it does not, and 2 without a verdict."
+    parser.add_argument("target", nargs="?", help=f"{_TARGET}. Without it, the installation is checked")
+    parser.add_argument("--steps", type=int, help="how many batches to train the module on (default: 5)")
+
+
 def _add_preflight(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "The exit code is 0 if the step fits on every slice, 1 if it does not, and 2 after an error."
-    parser.add_argument("target", help="FILE.py:FUNCTION, which returns the module and a batch, loader or data module")
+    parser.add_argument("target", help=_TARGET)
     parser.add_argument("--tpu", action="extend", nargs="+", help="slices to compare, such as v5e-8 (default: v5e-1)")
     parser.add_argument("--precision", default="32-true", help="32-true (the default), bf16-true or bf16-mixed")
     parser.add_argument("--sharding", default="data", help="data (the default) or fsdp")

@@ -36,6 +36,12 @@ def survey() -> list[Finding]:
     return list(map(_examine, backends, [backend.count() for backend in backends]))
 
 
+def best(findings: list[Finding]) -> Finding | None:
+    """A chip that is attached and does not work must not pass on the strength of another backend."""
+    finding = next((finding for finding in findings if finding.count), None)
+    return finding if finding and finding.usable else None
+
+
 def main(arguments: argparse.Namespace) -> int:
     findings = survey()
     print(json.dumps(list(map(asdict, findings)), indent=2) if arguments.json else "\n".join(map(str, findings)))

@@ -9,21 +9,24 @@ from importlib import metadata
 
 from sparkgap.backends import catalogue
 from sparkgap.backends.xla import XLABackend, library
-from sparkgap.cli import checks, devices, output
+from sparkgap.cli import CommandError, checks, devices, model_check, output
 
 _PACKAGES = ("sparkgap", "lightning", "pytorch-lightning", "torch", "torchmetrics", "numpy")
 _PRIVATE = re.compile(r"KEY|TOKEN|SECRET|PASSWORD|ADDRESS|HOSTNAME")
 
 
-def main(_: argparse.Namespace) -> int:
+def main(arguments: argparse.Namespace) -> int:
+    if arguments.target is not None:
+        return model_check.check(arguments.target, arguments.steps)
+    if arguments.steps is not None:
+        raise CommandError(f"--steps {arguments.steps} needs a module to train. Name one, as in train.py:build.")
     _section("Versions", _versions())
     _section("Environment", _environment() or ["no variable that concerns a device is set"])
     on_all_devices = _check_all_xla_devices()
     findings = devices.survey()
     _section("Devices", [str(finding) for finding in findings])
-    # A chip that is attached and does not work must not pass on the strength of another backend.
-    finding = next((finding for finding in findings if finding.count), None)
-    if finding is None or not finding.usable:
+    finding = devices.best(findings)
+    if finding is None:
         print("FAILED: there is no usable device to check. The reasons are above.")
         return 1
 

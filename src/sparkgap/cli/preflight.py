@@ -2,15 +2,13 @@
 
 import argparse
 import json
-import os
 import sys
-import traceback
 from contextlib import redirect_stdout
 from dataclasses import asdict
-from importlib import util
 from typing import Any
 
 from sparkgap.cli import CommandError
+from sparkgap.cli.target import Target
 from sparkgap.dry_run.call import subject
 from sparkgap.dry_run.result import Preflight, table
 from sparkgap.dry_run.session import Question, Session
@@ -50,32 +48,14 @@ def _json(arguments: argparse.Namespace, name: str) -> Any:
         raise CommandError(f"--{name} {text!r} is not JSON. Write it like '{example}'.") from error
 
 
-def _build(target: str) -> tuple[Any, Any]:
+def _build(text: str) -> tuple[Any, Any]:
     import cloudpickle
 
-    path, _, name = target.rpartition(":")
-    spec = util.spec_from_file_location("sparkgap_preflight_target", path) if os.path.isfile(path) else None
-    if spec is None or spec.loader is None or not name:
-        raise CommandError(f"{target!r} does not name a function in a Python file. Write it like train.py:build.")
-    script = sys.modules[spec.name] = util.module_from_spec(spec)
-    cloudpickle.register_pickle_by_value(script)
-    sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
-    sys.argv = [path]
-    try:
-        spec.loader.exec_module(script)
-        if not callable(getattr(script, name, None)):
-            raise CommandError(f"{path} has no function {name!r}. It should return the module and a batch.")
-        built = getattr(script, name)()
-        if not isinstance(built, tuple | list) or len(built) != 2:
-            raise CommandError(
-                f"{name}() returned a {type(built).__name__}. Return the module and a batch, loader or data module."
-            )
+    target = Target(text)
+    cloudpickle.register_pickle_by_value(target.script)
+    built = target.build()
+    with target.running():
         return subject(*built)
-    except CommandError:
-        raise
-    except (Exception, SystemExit) as error:  # Python's own exit code, 1, would say that the step does not fit.
-        traceback.print_exc()
-        raise CommandError(f"{target} failed with {error!r}.") from error
 
 
 def _show_progress(result: Preflight) -> None:

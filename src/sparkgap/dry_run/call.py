@@ -42,13 +42,10 @@ def preflight(
 
 def subject(module: Any, data: Any) -> tuple[torch.nn.Module, Any]:
     """Return the module and one batch. The classes may be those of either of Lightning's distributions."""
-    if not _is_a(module, "LightningModule"):
-        raise TypeError(f"Preflight needs a LightningModule, and got a {type(module).__name__}. Wrap the model in one.")
-    if data is None:
-        raise TypeError("Preflight needs a batch, a DataLoader or a data module, and got None.")
+    check_subject(module, data, "Preflight")
     with torch.random.fork_rng(devices=[]):
-        is_loader = isinstance(data, DataLoader) or _is_a(data, "LightningDataModule")
-        if _is_a(data, "LightningDataModule"):
+        is_loader = isinstance(data, DataLoader) or is_a(data, "LightningDataModule")
+        if is_a(data, "LightningDataModule"):
             data.prepare_data()
             data.setup("fit")
             data = data.train_dataloader()
@@ -57,5 +54,19 @@ def subject(module: Any, data: Any) -> tuple[torch.nn.Module, Any]:
     return module, data
 
 
-def _is_a(value: Any, name: str) -> bool:
+def check_subject(module: Any, data: Any, who: str) -> None:
+    if not is_a(module, "LightningModule"):
+        raise TypeError(f"{who} needs a LightningModule, and got a {type(module).__name__}. Wrap the model in one.")
+    if data is None:
+        raise TypeError(f"{who} needs a batch, a DataLoader or a data module, and got None.")
+
+
+def package_for(module: Any) -> str:
+    """The package whose plug-ins serve the module's namespace."""
+    import lightning
+
+    return "sparkgap" if isinstance(module, lightning.LightningModule) else "sparkgap.standalone"
+
+
+def is_a(value: Any, name: str) -> bool:
     return any(cls.__name__ == name for cls in type(value).__mro__)

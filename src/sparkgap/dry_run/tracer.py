@@ -4,12 +4,12 @@ from importlib import import_module
 from itertools import cycle, islice
 from typing import Any
 
-import lightning
 import torch
 from torch import Tensor
 
 from sparkgap.cluster import batching
 from sparkgap.core import trees
+from sparkgap.dry_run.call import package_for
 from sparkgap.engines.exported import Settings, Step
 
 
@@ -19,10 +19,9 @@ def trace(path: str, settings: Settings, rows: int | None, with_values: bool) ->
     module, batch, scopes = torch.load(path, mmap=True, weights_only=False)
     for scope in scopes:
         scope.pop("__name__", None)  # Dynamo would look for a copied function's globals in the module of that name.
-    package = "sparkgap" if isinstance(module, lightning.LightningModule) else "sparkgap.standalone"
     if rows is not None:
         batch = _resized(batch, batching.rows_of(batch), rows, with_values)
-    return import_module(f"{package}.plugins.trainer.dry").trace_step(module, batch, settings, with_values)
+    return import_module(f"{package_for(module)}.plugins.trainer.dry").trace_step(module, batch, settings, with_values)
 
 
 def _resized(batch: Any, old: int | None, new: int, with_values: bool) -> Any:
