@@ -25,6 +25,7 @@ from sparkgap.replay.session import Session
 from sparkgap.replay.update.clipping import Clipping
 from sparkgap.replay.update.optimizers import Update
 from sparkgap.report.record import Fallback, Unreplayable
+from sparkgap.report.watch import Path
 
 
 class Intent(NamedTuple):
@@ -41,6 +42,8 @@ class Step:
     """Runs the method `name` of `owner`. A subclass tells the loop's intent, and hands the outcome back to it."""
 
     _may_train = True
+    _path: Path = "traced"
+    """How the latest step has run that was not replayed whole."""
 
     def __init__(
         self,
@@ -136,7 +139,8 @@ class Step:
         """Call `step`, which is not replayed whole, and count it."""
         output = step()
         self._end_traced()
-        self._watch.count(self._session.slower_path(), trains=self._may_train and torch.is_grad_enabled())
+        self._path = self._session.slower_path()
+        self._watch.count(self._path, trains=self._may_train and torch.is_grad_enabled())
         return output
 
     def _runs_on_host(self, call: Call) -> bool:
@@ -168,7 +172,7 @@ class Step:
             )
         started, compiling = time.perf_counter(), self._report.compile_seconds
         output = self._traced(step)
-        if self._session.slower_path() == "pieced":
+        if self._path == "pieced":
             if not any(known.location == fallback.location for known in self._report.fallbacks):
                 self._report.fallbacks.append(fallback)
             return output

@@ -191,7 +191,9 @@ class TrainingStep(ModuleStep):
     def _trace(self, step: Callable[[], Any]) -> Any:
         self._late_log.flush()
         output = step()
-        self._count(self._session.slower_path())
+        is_skipped = output is None and self._module.automatic_optimization and self._pieces()
+        self._path = "pieced" if is_skipped else self._session.slower_path()
+        self._count(self._path)
         if output is None or not self._module.automatic_optimization:
             self._end_traced()
         return output

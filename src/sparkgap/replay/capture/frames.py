@@ -11,7 +11,7 @@ import random
 import sys
 import types
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -38,11 +38,14 @@ from sparkgap.core.locations import Frame
 from sparkgap.replay.capture import dynamo, reasons
 from sparkgap.report.record import Unreplayable
 
-MAX_VARIANTS = 8
-"""Of one function, or of a method for one module."""
+MAX_VARIANTS = 12
+"""Of one function, or of a method for one module. Training and evaluation share them."""
+MAX_CHANGES = 4
+"""Of those, how many one Python value may cause."""
 _MAX_FOR_ALL_MODULES = 128
 
 _TORCH = os.path.dirname(torch.__file__)
+_STANDARD = os.path.dirname(os.__file__) + os.sep
 _LAYERS = os.path.join(_TORCH, "nn", "modules", "")
 _ALWAYS_OUTSIDE = (
     os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep,
@@ -77,6 +80,8 @@ class _History:
     """What is known about one code object, for one module."""
 
     variants: int = 0
+    changes: Counter[str] = field(default_factory=Counter)
+    """How many of the variants each Python value has caused."""
     is_given_up: bool = False
     cut: Any = None
     dynamic: Any = field(default_factory=lambda: defaultdict(pgo.CodeState))
@@ -107,7 +112,7 @@ class Frames:
 
     def __call__(self, frame: Any, cache_entry: Any, frame_state: Any) -> ConvertFrameReturn:
         code = frame.f_code
-        if code is _enter.__code__ or code.co_flags & _RESUMABLE or code.co_filename.startswith("<frozen"):
+        if code is _enter.__code__ or code.co_flags & _RESUMABLE or _is_pythons(code.co_filename):
             return ConvertFrameReturn()
         if code.co_filename.startswith(_TORCH) and "_dynamo" in code.co_filename:
             return ConvertFrameReturn()
@@ -126,8 +131,9 @@ class Frames:
         if not convert_frame.has_tensor_in_frame(frame):
             return ConvertFrameReturn(apply_to_code=not history.variants)
         here: list[Frame] = [(code.co_filename, code.co_firstlineno)]
-        if history.variants == MAX_VARIANTS or sum(h.variants for h in histories.values()) == _MAX_FOR_ALL_MODULES:
-            name = dynamo.guarded_name(self._failed_guard)
+        name, changes = max(history.changes.items(), key=lambda item: item[1], default=("the module", 0))
+        total = sum(each.variants for each in histories.values())
+        if changes == MAX_CHANGES or history.variants == MAX_VARIANTS or total >= _MAX_FOR_ALL_MODULES:
             return self._give_up(
                 history, here, f"{_OWN}depends on {name}, which keeps changing{_OWN}{_KEEP_STILL}{_OWN}"
             )
@@ -137,6 +143,7 @@ class Frames:
         except Exception as error:  # Python then runs the frame, and raises the error if it is the user's own.
             return self._give_up(history, _frames(getattr(error, "real_stack", None)) or here, str(error))
         history.variants += 1
+        history.changes[dynamo.guarded_name(self._failed_guard)] += history.variants > 1
         return result if result.guarded_code else self._give_up(history, here, _EXPECTED)
 
     def _give_up(self, history: _History, stack: list[Frame], message: str) -> ConvertFrameReturn:
@@ -182,9 +189,8 @@ class Frames:
             target = dynamo.value_of(callee)
             if isinstance(getattr(target, "__self__", None), random.Random):  # Dynamo would draw in float32.
                 raise Unsupported(f"Random.{target.__name__}")
-            if type(callee) is _Unseen or (
-                _file_of(target).startswith(self._outside) and not tx.f_code.co_filename.startswith(self._outside)
-            ):
+            is_outside = any(file.startswith(self._outside) for file in _files_of(target))
+            if type(callee) is _Unseen or (is_outside and not tx.f_code.co_filename.startswith(self._outside)):
                 raise Unsupported(_EXPECTED)
             try:
                 return stock_call(tx, callee, args, kwargs)
@@ -219,6 +225,8 @@ def can_compile() -> bool:
 
 
 def _explain(message: str) -> Unreplayable:
+    if os.environ.get("DBG"):
+        print("DBG", message[:700])
     if _OWN in message:
         reason, remedy = message.split(_OWN)[1:3]
         return Unreplayable(reason, remedy=remedy)
@@ -244,15 +252,22 @@ def _grows(owner: Any, name: str) -> bool:
     return bool(owner.peek_value()) and not isinstance(owner.source, LocalSource)
 
 
+def _is_pythons(file: str) -> bool:
+    is_standard = file.startswith(_STANDARD) and "-packages" not in file and not file.startswith(_ALWAYS_OUTSIDE)
+    return is_standard or file.startswith("<frozen")
+
+
 def _has_layers(code: types.CodeType, module: torch.nn.Module) -> bool:
     """Dynamo skips all of torch's own frames, and so a whole nn.Sequential that Python calls."""
     is_forward = code.co_name == "forward" or code.co_name.startswith(f"{_RESUMED}_forward")
     return is_forward and code.co_filename.startswith(_LAYERS) and bool(module._modules)
 
 
-def _file_of(callee: Any) -> str:
+def _files_of(callee: Any) -> list[str]:
+    """Where a callable is defined, and the function within its decorators."""
     function = type(callee).forward if isinstance(callee, torch.nn.Module) else getattr(callee, "__func__", callee)
-    return function.__code__.co_filename if isinstance(function, types.FunctionType) else ""
+    functions = (function, inspect.unwrap(function)) if isinstance(function, types.FunctionType) else ()
+    return [each.__code__.co_filename for each in functions if isinstance(each, types.FunctionType)]
 
 
 def _frames(stack: Any) -> list[Frame]:

@@ -4,7 +4,8 @@ The forward program also returns what autograd saves. The backward program is tr
 handing autograd those tensors in place of the new ones. The second forward pass is then unused, and XLA drops it.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -74,11 +75,22 @@ class _Record:
 
     inputs: list[Tensor] | None
     versions: list[int]
-    saved: list[Tensor] | None
-    saved_versions: list[int]
+    saved: dict[int, Tensor]
+    """By position among the program's results."""
+    saved_versions: dict[int, int]
     random_state: Tensor | None
     used: set[int] = field(default_factory=set)
     """The results whose gradients have come."""
+
+
+@dataclass
+class _Backward:
+    """The backward pass from some of a piece's results. The others may be independent, and get one of their own."""
+
+    saved: list[int]
+    read: list[int]
+    """The inputs that autograd would have saved."""
+    program: TensorFunction | None = None
 
 
 class _Variant:
@@ -93,7 +105,7 @@ class _Variant:
         self._wanted = [index for index, tensor in enumerate(tensors) if tensor.requires_grad and self._has_grad]
         self._others = [index for index, tensor in enumerate(tensors) if type(tensor) is not Parameter]
         self._draws = True
-        self._backward: dict[Any, TensorFunction] = {}
+        self._backward: dict[Any, _Backward] = {}
         self._second_order: dict[Any, Piece] = {}
         self._mutated: list[int] = []
         self._copied: list[int] = []
@@ -125,8 +137,9 @@ class _Variant:
         for index, copy in zip(self._copied, results[len(results) - len(self._copied) :], strict=True):
             inputs[index] = _with_values(inputs[index], copy)
         # A result would hold its own record. A detached one shares its memory and version, and holds nothing.
-        saved = [results[index].detach() if index < self._count else results[index] for index in self._saved]
-        return outputs, _Record(inputs, list(map(version, inputs)), saved, list(map(version, saved)), random_state)
+        saved = {index: results[index].detach() if index < self._count else results[index] for index in self._saved}
+        versions = {index: version(tensor) for index, tensor in saved.items() if index < self._count}
+        return outputs, _Record(inputs, list(map(version, inputs)), saved, versions, random_state)
 
     def gradients(self, record: _Record, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
         """One for each input."""
@@ -139,18 +152,20 @@ class _Variant:
                 "Trying to backward through the graph a second time. Pass retain_graph=True to the first backward pass."
             )
         inputs, saved, incoming = record.inputs, record.saved, [grads[index] for index in given]
-        recomputes = saved is None or torch.is_grad_enabled()
-        _check_versions(inputs, record.versions, range(len(inputs)) if recomputes else self._read)
+        backward = self._backward.get(key := (given, _autocast(self._engine)))
+        backward = backward or self._backward.setdefault(key, self._plan_backward(given, [*inputs, *incoming]))
         with _drawing_again(self._engine, record.random_state):
-            if saved is None or recomputes:
+            if torch.is_grad_enabled() or not all(map(saved.__contains__, backward.saved)):
+                _check_versions(inputs, record.versions, range(len(inputs)))
                 results = self._recomputed(given, [*inputs, *incoming])
             else:
-                _check_versions(saved, record.saved_versions, range(len(saved)))
-                results = self._from_saved(given, [*inputs, *saved, *incoming])
-        if not torch_private.keeps_graph() and (self._saved or self._read):
-            # The other results may be independent of these, and so get a backward pass of their own.
+                _check_versions(inputs, record.versions, backward.read)
+                _check_versions(saved, record.saved_versions, record.saved_versions.keys() & backward.saved)
+                results = self._from_saved(given, backward, [*inputs, *map(saved.get, backward.saved), *incoming])
+        if not torch_private.keeps_graph() and (backward.saved or backward.read):
             record.used.update(given)
-            record.saved, record.inputs = None, None if len(record.used) == len(self.differentiable) else inputs
+            record.saved = {index: saved[index] for index in saved.keys() - backward.saved}
+            record.inputs = None if len(record.used) == len(self.differentiable) else inputs
         for index, result in zip(self._wanted, results, strict=True):
             found[index] = result
         return found
@@ -207,7 +222,7 @@ class _Variant:
         self._bumped = [index for index, tensor in enumerate(tensors) if version(tensor) != versions[index]]
         steady = {storage_id(tensor): index for index, tensor in enumerate(tensors) if index not in self._mutated}
         kept = [tensor for tensor, _ in packed if self.differentiable]
-        self._read = sorted({steady[storage_id(tensor)] for tensor in kept if storage_id(tensor) in steady})
+        self._reads = [steady.get(storage_id(tensor)) for tensor in kept]
         results = {id(output): output for output in outputs}
         results |= {id(t): t for t in kept if not t.is_cpu and storage_id(t) not in steady}
         indices = {key: index for index, key in enumerate(results)}
@@ -215,32 +230,48 @@ class _Variant:
         self._saved = sorted({slot for slot in self._slots if slot is not None})
         return [*(result.detach() for result in results.values()), *copies]
 
-    def _from_saved(self, given: tuple[int, ...], tensors: Sequence[Any]) -> Sequence[Tensor | None]:
-        key = (given, _autocast(self._engine))
-        if key not in self._backward:
-            function = self._backward[key] = partial(self._backward_from_saved, given)
-            try:
-                with _compiling(self._shop):
-                    self._engine.rehearse(function, tensors)
-                    self._backward[key] = self._engine.compile(function, tensors)
-            except Unreplayable as cause:  # Tracing it shows whether this is the user's own error.
-                self._shop.note_traced(cause)
-        return self._backward[key](tensors)
+    def _plan_backward(self, given: tuple[int, ...], tensors: Sequence[Any]) -> _Backward:
+        """Learn which of the tensors that the forward pass saves this one uses."""
+        used: set[int] = set()
+        program = None
+        try:
+            with _compiling(self._shop), torch.no_grad():
+                self._engine.rehearse(partial(self._backward_from, given, [], used), tensors)
+        except Unreplayable as cause:  # Tracing it shows whether this is the user's own error.
+            self._shop.note_traced(cause)
+            used.update(range(len(self._slots)))
+            program = partial(self._backward_from, given, self._saved, set())
+        saved, read = ({each[index] for index in used} - {None} for each in (self._slots, self._reads))
+        return _Backward(sorted(saved), sorted(read), program)  # type: ignore[type-var,arg-type]
 
-    def _backward_from_saved(self, given: tuple[int, ...], tensors: Sequence[Tensor]) -> list[Tensor | None]:
+    def _from_saved(self, given: tuple[int, ...], backward: _Backward, tensors: list[Any]) -> Sequence[Tensor | None]:
+        if backward.program is None:
+            with _compiling(self._shop):
+                function = partial(self._backward_from, given, backward.saved, set())
+                backward.program = self._engine.compile(function, tensors)
+        return backward.program(tensors)
+
+    def _backward_from(
+        self, given: tuple[int, ...], slots: list[int], used: set[int], tensors: Sequence[Tensor]
+    ) -> list[Tensor | None]:
+        """The function behind a backward program. It takes the inputs, the saved tensors at `slots`, and gradients."""
         count = len(self._positions)
-        saved, slots = dict(zip(self._saved, tensors[count:], strict=False)), iter(self._slots)
+        saved, turns = dict(zip(slots, tensors[count:], strict=False)), itertools.count()
         inputs = [tensor.detach() for tensor in tensors[:count]]
         for index in self._mutated:
             inputs[index] = inputs[index].clone()
         for index in self._wanted:
             inputs[index].requires_grad_()
 
-        def pack(tensor: Tensor) -> Tensor:
-            slot = next(slots)
-            return tensor.detach() if slot is None else saved[slot]
+        def pack(tensor: Tensor) -> tuple[int, Tensor]:
+            turn = next(turns)
+            return turn, saved[self._slots[turn]] if self._slots[turn] in saved else tensor.detach()
 
-        with saved_tensors_hooks(pack, _itself), bounds.collecting():
+        def unpack(packed: tuple[int, Tensor]) -> Tensor:
+            used.add(packed[0])
+            return packed[1]
+
+        with saved_tensors_hooks(pack, unpack), bounds.collecting():
             outputs = self._call(inputs)
         grads = self._differentiate(given, inputs, outputs, tensors[len(tensors) - len(given) :], create_graph=False)
         weights = [n for n, index in enumerate(self._wanted) if grads[n] is not None and index not in self._others]
@@ -348,7 +379,7 @@ def _autocast(engine: ReplayEngine) -> torch.dtype | None:
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
 
-def _check_versions(tensors: Sequence[Tensor], versions: Sequence[int], indices: Sequence[int]) -> None:
+def _check_versions(tensors: Any, versions: Any, indices: Iterable[int]) -> None:
     for index in indices:
         if version(tensors[index]) != versions[index]:
             raise RuntimeError(
