@@ -99,9 +99,13 @@ class Falling(Net):
         return super().loss(batch) + torch.special.bessel_j0(batch[0]).mean()
 
 
+class OwnRMSprop(torch.optim.RMSprop):
+    pass
+
+
 class Other(Wide):
     def configure_optimizers(self):
-        return torch.optim.RMSprop(self.parameters())
+        return OwnRMSprop(self.parameters())
 
 
 def test_what_would_be_slow_is_listed(judge):

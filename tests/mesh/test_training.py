@@ -54,6 +54,11 @@ class RMSprop(Net):
         return torch.optim.RMSprop(self.parameters(), eps=1e-3)
 
 
+class TracedUpdate(Net):
+    def configure_optimizers(self):
+        return type("Own", (torch.optim.RMSprop,), {})(self.parameters(), eps=1e-3)
+
+
 @pytest.mark.parametrize(
     ("model", "options", "expected"),
     [
@@ -61,6 +66,7 @@ class RMSprop(Net):
         (Net, FSDP, (0.25, 0.25, 0.25, 0.25)),
         (Net, {**FSDP, "replay": False}, (0.25, 0.25, 0.25, 0.25)),
         (RMSprop, FSDP, (0.25, 0.25, 0.25, 0.25)),
+        (TracedUpdate, FSDP, (0.25, 0.25, 0.25, 0.25)),
         (Net, TENSOR_PARALLEL, (0.5, 0.5, 0.5, 0.5)),
         (Net, {**TENSOR_PARALLEL, **FSDP}, (0.25, 0.25, 0.25, 0.5)),
     ],

@@ -235,10 +235,10 @@ class Lion(optim.Optimizer):
             mean.lerp_(parameter.grad, 0.01)
 
 
-OTHERS = ["Adadelta", "Adafactor", "Adagrad", "Adamax", "ASGD", "Muon", "NAdam", "RAdam", "RMSprop", "Rprop"]
+OTHERS = [type(f"Own{name}", (getattr(optim, name),), {}) for name in ("Adafactor", "ASGD", "Muon", "RMSprop")]
 
 
-@pytest.mark.parametrize("optimizer_class", [*(getattr(optim, name) for name in OTHERS), Lion])
+@pytest.mark.parametrize("optimizer_class", [*OTHERS, Lion])
 def test_other_optimizers_get_replayed_gradients(optimizer_class):
     class Other(Net):
         def configure_optimizers(self):
@@ -248,7 +248,7 @@ def test_other_optimizers_get_replayed_gradients(optimizer_class):
     counts = Counts()
     run = fit(Other, callbacks=lambda: [counts])
     # Muon orthogonalises in bfloat16.
-    assert_same(run.observed(), fit(Other, "cpu").observed(), 1e-3 if optimizer_class is optim.Muon else 1e-4)
+    assert_same(run.observed(), fit(Other, "cpu").observed(), 1e-3 if issubclass(optimizer_class, optim.Muon) else 1e-4)
     assert run.steps == (12, 0) and sum(counts.per_step("compiles")[7:]) == 0
     assert f"makes a {optimizer_class.__name__}" in run.report.notes[0].reason
 

@@ -170,7 +170,7 @@ def test_only_a_function_can_be_replayed():
 
 
 def test_a_traced_update_is_reported_once(on_xla, caplog):  # noqa: F811
-    loop = Loop(on_xla(), torch.optim.RMSprop)
+    loop = Loop(on_xla(), type("RMSpropOfOurs", (torch.optim.RMSprop,), {}))
     loop.run("zero_first", 3)
     (note,) = loop.report.notes
     assert "makes a RMSprop" in note.reason and note.location.startswith(f"{__file__}:")

@@ -8,20 +8,36 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, optim
 from torch.optim import Optimizer
 
 from sparkgap.cluster.spec import Spec
 from sparkgap.core import locations, torch_private
 from sparkgap.engines.base import ReplayEngine
-from sparkgap.replay.update import packs
+from sparkgap.replay.update import elementwise, matrices, packs
 from sparkgap.replay.update.packs import Pack
-from sparkgap.replay.update.rules import ROW, RULES, AdamRule, Layout, Part, Rule
+from sparkgap.replay.update.rules import ROW, STEP, Clock, Group, Layout, Part, Rule
 from sparkgap.report.record import Unreplayable
 
 _DTYPES = {torch.float32, torch.bfloat16, torch.float16}
 _dtype, _is_cpu = attrgetter("dtype"), attrgetter("is_cpu")
-_STEP = "step"
+_RULES: dict[type, type[Rule]] = {
+    optim.Adadelta: elementwise.Adadelta,
+    optim.Adafactor: matrices.Adafactor,
+    optim.Adagrad: elementwise.Adagrad,
+    optim.Adam: elementwise.Adam,
+    optim.Adamax: elementwise.Adamax,
+    optim.AdamW: elementwise.Adam,
+    optim.ASGD: elementwise.ASGD,
+    optim.Muon: matrices.Muon,
+    optim.NAdam: elementwise.NAdam,
+    optim.RAdam: elementwise.RAdam,
+    optim.RMSprop: elementwise.RMSprop,
+    optim.Rprop: elementwise.Rprop,
+    optim.SGD: elementwise.SGD,
+}
+_FIRST, _LATER = (1,), (2,)
+"""The clocks of a rule that keeps no count."""
 
 
 @dataclass
@@ -35,6 +51,8 @@ class Update:
     """A vector of hyperparameters, then the state of each part of the layout."""
     new_state: dict[Tensor, dict[str, Tensor]] = field(default_factory=dict)
     counters: list[Tensor] = field(default_factory=list)
+    scalars: list[tuple[Tensor, float]] = field(default_factory=list)
+    """The rest of the state on the host, with its values after the step."""
 
     def commit(self) -> None:
         """Do the bookkeeping of `optimizer.step`."""
@@ -42,14 +60,18 @@ class Update:
             self.optimizer.state[parameter].update(state)
         if self.counters:
             torch_private.increment(self.counters)
+        for scalar, value in self.scalars:
+            scalar.fill_(value)
         torch_private.note_step(self.optimizer)
 
 
 def check_known(optimizer: Optimizer) -> None:
     """Raise Unreplayable unless `optimizer.step` does exactly what a rule does."""
     name = type(optimizer).__name__
-    if type(optimizer) not in RULES:
-        raise Unreplayable(f"makes a {name}, and only the updates of SGD, Adam and AdamW are replayed")
+    if type(optimizer) not in _RULES:
+        raise Unreplayable(
+            f"makes a {name}, and only the updates of torch.optim, but for LBFGS and SparseAdam, are replayed"
+        )
     if extension := torch_private.step_extension(optimizer):
         raise Unreplayable(f"hooks into {name}.step", locations.definition(extension))
     if any(group.get("differentiable") for group in optimizer.param_groups):
@@ -74,7 +96,7 @@ class Planner:
     def __init__(self, engine: ReplayEngine) -> None:
         self._engine = engine
         self._packed: dict[tuple[Optimizer, int], list[_Packed]] = {}
-        self._rows: list[tuple[Rule, dict[str, Any], float]] = []
+        self._rows: list[tuple[Rule, Group, Clock]] = []
         self._numbers: list[float] = []
         self._vector = torch.empty(0, device="cpu")
 
@@ -85,8 +107,13 @@ class Planner:
     def upload_beside(self, tensors: Sequence[Tensor], layouts: Sequence[Spec] = ()) -> list[Tensor]:
         """Upload a batch, and in the same call the hyperparameters that the next update is likely to have."""
         try:
-            numbers = [number for rule, group, step in self._rows for number in rule.numbers(group, step + 1)]
-        except (KeyError, TypeError, ValueError):  # The update itself reports a group that has been broken.
+            numbers = [number for rule, group, clock in self._rows for number in rule.numbers(group, clock)]
+        except (
+            KeyError,
+            TypeError,
+            ValueError,
+            ArithmeticError,
+        ):  # The update itself reports a group that has been broken.
             numbers = []
         return self._upload(tensors, layouts, numbers) if numbers else self._engine.upload(tensors, layouts)
 
@@ -101,15 +128,15 @@ class Planner:
         for index, (group, parameters) in enumerate(zip(optimizer.param_groups, by_group, strict=True)):
             if not parameters:
                 continue
-            rule = RULES[type(optimizer)].of(group)
+            rule = _RULES[type(optimizer)].of(group)
             parts = self._gather_group(update, index, rule, parameters)
             # One row for the group, or else one for each part: two layouts, however the step counts drift apart.
-            in_step = len({step for _, step in parts}) == 1
-            for position, (size, step) in enumerate(parts):
+            in_step = len({clock for _, _, clock in parts}) == 1
+            for position, (suited, size, clock) in enumerate(parts):
                 if position == 0 or not in_step:
-                    numbers += rule.numbers(group, step)
-                    self._rows.append((rule, group, step))
-                layout.append(Part(rule, len(numbers) // ROW - 1, size))
+                    numbers += rule.numbers(group, clock)
+                    self._rows.append((rule, group, rule.following(group, clock)))
+                layout.append(Part(suited, len(numbers) // ROW - 1, size))
         update.layout = tuple(layout)
         self._upload([], (), numbers)
         update.tensors.insert(0, self._vector)
@@ -126,48 +153,53 @@ class Planner:
 
     def _gather_group(
         self, update: Update, index: int, rule: Rule, parameters: list[Tensor]
-    ) -> list[tuple[int, float]]:
-        """Add parameters and their state to `update`. Returns each part's size and the number of its coming step."""
-        key = (update.optimizer, index)
+    ) -> list[tuple[Rule, int, Clock]]:
+        """Add parameters and their state to `update`. Returns each part's rule, size and clock."""
+        key, group = (update.optimizer, index), update.optimizer.param_groups[index]
+        if not rule.is_elementwise:
+            return [self._gather_single(update, group, rule.suited_to(each), each) for each in parameters]
         if key not in self._packed:
-            self._packed[key] = self._pack_group(update, rule, parameters)
+            self._packed[key] = self._pack_group(update, group, rule, parameters)
         states = _states_by_id(update)
         singles = dict(zip(map(id, parameters), parameters, strict=True))
         parts = []
         for packed in self._packed[key][:]:
             members = list(map(id, packed.members))
-            step = _gather_pack(update, rule, packed, states) if all(map(singles.__contains__, members)) else None
-            if step is None:
+            is_complete = all(map(singles.__contains__, members))
+            clock = _gather_pack(update, group, rule, packed, states) if is_complete else None
+            if clock is None:
                 for pack in packed.state.values():
                     pack.dissolve()
                 self._packed[key].remove(packed)
             else:
-                parts.append((len(members), step))
+                parts.append((rule, len(members), clock))
                 for member in members:
                     del singles[member]
-        return parts + [(1, self._gather_single(update, rule, parameter)) for parameter in singles.values()]
+        return parts + [self._gather_single(update, group, rule, parameter) for parameter in singles.values()]
 
-    def _pack_group(self, update: Update, rule: Rule, parameters: list[Tensor]) -> list[_Packed]:
+    def _pack_group(self, update: Update, group: Group, rule: Rule, parameters: list[Tensor]) -> list[_Packed]:
         small = [p for p in parameters if 0 < p.numel() <= packs.MAX_ELEMENTS and p.dtype == parameters[0].dtype]
         batches = packs.batched(list(filter(self._engine.is_whole, small)))
-        return [packed for members in batches if len(members) > 1 and (packed := self._pack(update, rule, members))]
+        return [packed for each in batches if len(each) > 1 and (packed := self._pack(update, group, rule, each))]
 
-    def _pack(self, update: Update, rule: Rule, members: list[Tensor]) -> _Packed | None:
+    def _pack(self, update: Update, group: Group, rule: Rule, members: list[Tensor]) -> _Packed | None:
         dtype = members[0].dtype
         states = [update.optimizer.state.get(member) or {} for member in members]
         shapes = [member.shape for member in members]
         is_new = all(_is_new(rule, state) for state in states)
         if not is_new and not all(_is_regular(rule, *pair) for pair in zip(members, states, strict=True)):
             return None
-        packed = _Packed(members)
+        # Loading gives the scalars, but for the count, the dtype of their parameter.
+        if not is_new and any(state[name].dtype != torch.float32 for state in states for name in rule.scalar_names[1:]):
+            return None
+        packed, starts = _Packed(members), rule.start_values(group, update.optimizer.defaults)
         for name in _names(rule):
             old = [] if is_new else [state[name] for state in states]
-            if name == _STEP:
-                flat = torch.tensor(
-                    [float(step) for step in old] or [0] * len(members), dtype=torch.float32, device="cpu"
-                )
+            if name in rule.scalar_names:
+                values = list(map(float, old)) or [starts.get(name, 0)] * len(members)
+                flat = torch.tensor(values, dtype=torch.float32, device="cpu")
             elif is_new:
-                (flat,) = self._engine.upload([_zeros([sum(shape.numel() for shape in shapes)], dtype)])
+                (flat,) = self._engine.upload([_full([sum(map(Tensor.numel, members))], starts.get(name, 0), dtype)])
             else:
                 (flat,) = self._engine.upload([torch.cat([value.flatten() for value in self._engine.download(old)])])
             pack = packed.state[name] = Pack(flat, shapes, self._engine)
@@ -178,27 +210,39 @@ class Planner:
                 pack.adopt(old)
         return packed
 
-    def _gather_single(self, update: Update, rule: Rule, parameter: Tensor) -> float:
+    def _gather_single(self, update: Update, group: Group, rule: Rule, parameter: Tensor) -> tuple[Rule, int, Clock]:
         update.parameters.append(parameter)
         if not rule.state_names:
-            return 1
+            return rule, 1, _FIRST
         state = update.new_state.get(parameter) or update.optimizer.state.get(parameter) or {}
         if _is_new(rule, state):
-            count = len(rule.state_names)
-            zeros = self._engine.upload(
-                [_zeros([], parameter.dtype).expand(parameter.shape)] * count, [parameter] * count
-            )
-            state = update.new_state[parameter] = {_STEP: _zeros([], torch.float32)} if type(rule) is AdamRule else {}
-            state.update(zip(rule.state_names, zeros, strict=True))
+            starts = rule.start_values(group, update.optimizer.defaults)
+            state = update.new_state[parameter] = self._new_state(rule, parameter, starts)
         elif not _is_regular(rule, parameter, state):
             raise Unreplayable("makes an optimizer whose state does not match its parameters")
         update.tensors += [state[name] for name in rule.state_names]
-        if type(rule) is not AdamRule:
-            return 1 if parameter in update.new_state else 2
-        if not state[_STEP].is_cpu:  # Loading a fused or capturable optimizer's state moves it.
-            state[_STEP] = state[_STEP].cpu()
-        update.counters.append(state[_STEP])
-        return state[_STEP].item() + 1
+        if not rule.scalar_names:
+            return rule, 1, _FIRST if parameter in update.new_state else _LATER
+        for name in rule.scalar_names:
+            if not state[name].is_cpu:  # Loading moves them, and the count too for a fused or capturable optimizer.
+                state[name] = state[name].cpu()
+        update.counters.append(state[STEP])
+        clock: Clock = (state[STEP].item() + 1,)
+        if len(rule.scalar_names) > 1:
+            scalars = [state[name] for name in rule.scalar_names[1:]]
+            clock += tuple(map(float, scalars))
+            update.scalars += zip(scalars, rule.following(group, clock)[1:], strict=True)
+        return rule, 1, clock
+
+    def _new_state(self, rule: Rule, parameter: Tensor, starts: dict[str, float]) -> dict[str, Tensor]:
+        state = {name: _full([], starts.get(name, 0), torch.float32) for name in rule.scalar_names}
+        values = [
+            _full([], starts.get(name, 0), parameter.dtype).expand(rule.state_shape(name, parameter.shape))
+            for name in rule.state_names
+        ]
+        layouts = [parameter] * len(values) if all(value.shape == parameter.shape for value in values) else []
+        state.update(zip(rule.state_names, self._engine.upload(values, layouts), strict=True))
+        return state
 
 
 def _states_by_id(update: Update) -> dict[int, dict[str, Any]]:
@@ -209,24 +253,29 @@ def _states_by_id(update: Update) -> dict[int, dict[str, Any]]:
     return states
 
 
-def _gather_pack(update: Update, rule: Rule, packed: _Packed, by_id: dict[int, dict[str, Any]]) -> float | None:
-    """Add a pack to `update` and return the number of its coming step, or None if the pack no longer applies."""
+def _gather_pack(
+    update: Update, group: Group, rule: Rule, packed: _Packed, by_id: dict[int, dict[str, Any]]
+) -> Clock | None:
+    """Add a pack to `update` and return its clock, or None if the pack no longer applies."""
     is_new = packed.members[0] in update.new_state
     states = list(map(by_id.get, map(id, packed.members), repeat({}))) if packed.state else []
     if tuple(packed.state) != _names(rule) or len(set(map(_dtype, packed.members))) > 1:
         return None
     if not all(pack.holds(list(map(dict.get, states, repeat(name)))) for name, pack in packed.state.items()):
         return None
-    step: float = 1 if is_new else 2  # SGD only needs to know whether it is the first.
-    if _STEP in packed.state:
-        steps = set(packed.state[_STEP].flat.tolist())
-        if len(steps) > 1:
+    clock: Clock = _FIRST if is_new else _LATER
+    if rule.scalar_names:
+        scalars = [packed.state[name].flat for name in rule.scalar_names]
+        values = [value for scalar in scalars for value in set(scalar.tolist())]
+        if len(values) > len(scalars):
             return None
-        step = steps.pop() + 1
-        update.counters.append(packed.state[_STEP].flat)
+        clock = (values[0] + 1, *values[1:])
+        update.counters.append(scalars[0])
+        if len(scalars) > 1:
+            update.scalars += zip(scalars[1:], rule.following(group, clock)[1:], strict=True)
     update.parameters += packed.members
     update.tensors += [packed.state[name].flat for name in rule.state_names]
-    return step
+    return clock
 
 
 def _check_parameters(parameters: Sequence[Tensor]) -> None:
@@ -238,7 +287,7 @@ def _check_parameters(parameters: Sequence[Tensor]) -> None:
 
 
 def _names(rule: Rule) -> tuple[str, ...]:
-    return (_STEP, *rule.state_names) if type(rule) is AdamRule else rule.state_names
+    return rule.scalar_names + rule.state_names
 
 
 def _is_new(rule: Rule, state: dict[str, Any]) -> bool:
@@ -250,8 +299,11 @@ def _is_regular(rule: Rule, parameter: Tensor, state: dict[str, Any]) -> bool:
         tensor = state.get(name)
         if type(tensor) is not Tensor or tensor.is_cpu or tensor.dtype != parameter.dtype:
             return False
-    return type(rule) is not AdamRule or type(state.get(_STEP)) is Tensor
+    for name in rule.scalar_names:  # noqa: SIM110  # A generator takes longer, for each parameter at each step.
+        if type(state.get(name)) is not Tensor:
+            return False
+    return True
 
 
-def _zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    return torch.zeros(shape, dtype=dtype, device="cpu")
+def _full(shape: Sequence[int], value: float, dtype: torch.dtype) -> Tensor:
+    return torch.full(shape, value, dtype=dtype, device="cpu")

@@ -1,73 +1,69 @@
-"""The updates of SGD, Adam and AdamW, written so that every number that can change is an input of the program."""
+"""What an optimizer's update consists of, written so that every number that can change is an input of the program."""
 
+import functools
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.optim import SGD, Adam, AdamW
 
 ROW = 8
 """The length of what `numbers` returns. The second is the weight decay, as a factor if it is decoupled."""
+STEP = "step"
+
+Group = dict[str, Any]
+Clock = tuple[float, ...]
+"""The number of the coming step, and then the values of a rule's other scalars."""
 
 
-class SGDRule(NamedTuple):
-    maximize: bool
-    nesterov: bool
+@dataclass(frozen=True, eq=False)
+class Rule(ABC):
+    """The settings of a group that shape its program. Equal rules are one object, which is the quickest to hash."""
+
     state_names: tuple[str, ...]
+    """A parameter's state on the device."""
+    maximize: bool = False
     decoupled: bool = False
+    variant: Any = None
+
+    scalar_names: ClassVar[tuple[str, ...]] = (STEP,)
+    """Its state on the host, which does not depend on gradients. The count of steps comes first."""
+    is_elementwise: ClassVar[bool] = True
+    """Whether several parameters can be updated as one vector."""
 
     @classmethod
-    def of(cls, group: dict[str, Any]) -> "SGDRule":
-        return cls(bool(group["maximize"]), bool(group["nesterov"]), ("momentum_buffer",) if group["momentum"] else ())
-
-    def numbers(self, group: dict[str, Any], step: float) -> list[float]:
-        # The first step copies the gradient into the buffer, which is an undamped update of zeros.
-        weight = 1 - group["dampening"] if step > 1 else 1
-        return [float(group["lr"]), float(group["weight_decay"]), float(group["momentum"]), float(weight), 0, 0, 0, 0]
-
-    def change(self, grad: Tensor, state: Sequence[Tensor], numbers: Sequence[Tensor]) -> Tensor:
-        lr, _, momentum, grad_weight = numbers[:4]
-        if state:
-            velocity = _store(state[0], state[0].float() * momentum + grad_weight * grad)
-            grad = grad + momentum * velocity if self.nesterov else velocity
-        return lr * grad
-
-
-class AdamRule(NamedTuple):
-    maximize: bool
-    decoupled: bool
-    state_names: tuple[str, ...]
+    @abstractmethod
+    def of(cls, group: Group) -> "Rule":
+        """Raises Unreplayable."""
 
     @classmethod
-    def of(cls, group: dict[str, Any]) -> "AdamRule":
-        names = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
-        return cls(
-            bool(group["maximize"]), bool(group["decoupled_weight_decay"]), names[: 3 if group["amsgrad"] else 2]
-        )
+    @functools.cache
+    def _shared(cls, *settings: Any) -> "Rule":
+        return cls(*settings)
 
-    def numbers(self, group: dict[str, Any], step: float) -> list[float]:
-        lr, decay, (beta1, beta2) = float(group["lr"]), float(group["weight_decay"]), map(float, group["betas"])
-        decay = 1 - lr * decay if self.decoupled else decay
-        step_size, correction = lr / (1 - beta1**step), (1 - beta2**step) ** 0.5
-        return [step_size, decay, 1 - beta1, beta2, 1 - beta2, correction, float(group["eps"]), 0]
+    @abstractmethod
+    def numbers(self, group: Group, clock: Clock) -> list[float]: ...
 
-    def change(self, grad: Tensor, state: Sequence[Tensor], numbers: Sequence[Tensor]) -> Tensor:
-        step_size, _, weight1, beta2, weight2, correction, eps = numbers[:7]
-        mean = state[0].float()
-        mean = _store(state[0], mean + weight1 * (grad - mean))
-        square = _store(state[1], state[1].float() * beta2 + weight2 * grad * grad)
-        if len(state) == 3:
-            square = _store(state[2], torch.maximum(state[2].float(), square))
-        return step_size * (mean / (square.sqrt() / correction + eps))
+    @abstractmethod
+    def apply(self, members: Sequence[Tensor], grad: Tensor, state: Sequence[Tensor], row: Sequence[Tensor]) -> None:
+        """Change parameters and their state in place. `grad` has its sign and any coupled decay, in float32."""
 
+    def following(self, group: Group, clock: Clock) -> Clock:
+        """The clock of the step after."""
+        return (clock[0] + 1,)
 
-def _store(target: Tensor, value: Tensor) -> Tensor:
-    return target.copy_(value).float()
+    def start_values(self, group: Group, defaults: Group) -> dict[str, float]:
+        """What new state is filled with, where that is not zero."""
+        return {}
 
+    def suited_to(self, parameter: Tensor) -> "Rule":
+        """Only a rule that is not elementwise is asked. Raises Unreplayable."""
+        return self
 
-Rule = SGDRule | AdamRule
-RULES: dict[type, type[Rule]] = {SGD: SGDRule, Adam: AdamRule, AdamW: AdamRule}
+    def state_shape(self, name: str, shape: Sequence[int]) -> Sequence[int]:
+        return shape
 
 
 class Part(NamedTuple):
@@ -96,21 +92,33 @@ def apply_update(
     start = 0
     for rule, row, size in layout:
         members = parameters[start : start + size]
-        grad = _join(grads[start : start + size])
+        grad = join(grads[start : start + size])
         part_grads.append(grad)
-        state = [next(states) for _ in rule.state_names]
         own = numbers[row * ROW : (row + 1) * ROW]
         descent = -grad.float() if rule.maximize else grad.float()
         if not rule.decoupled:
-            descent = descent + own[1] * _join(members).float()
-        change = rule.change(descent, state, own)
-        pieces = change.split([member.numel() for member in members]) if size > 1 else (change,)
-        for member, piece in zip(members, pieces, strict=True):
-            weight = member.float() * own[1] if rule.decoupled else member.float()
-            member.copy_(weight - piece.view(member.shape))
+            descent = descent + own[1] * join(members).float()
+        rule.apply(members, descent, [next(states) for _ in rule.state_names], own)
         start += size
     return part_grads
 
 
-def _join(tensors: Sequence[Tensor]) -> Tensor:
+def row_of(*numbers: Any) -> list[float]:
+    return [*map(float, numbers), *[0.0] * (ROW - len(numbers))]
+
+
+def join(tensors: Sequence[Tensor]) -> Tensor:
     return torch.cat([tensor.flatten() for tensor in tensors]) if len(tensors) > 1 else tensors[0]
+
+
+def store(target: Tensor, value: Tensor) -> Tensor:
+    """Return the value as the state has rounded it."""
+    return target.copy_(value).float()
+
+
+def subtract(members: Sequence[Tensor], change: Tensor, factor: Tensor | None = None) -> None:
+    """Take `change` from parameters, which `factor` shrinks first."""
+    pieces = change.split([member.numel() for member in members]) if len(members) > 1 else (change,)
+    for member, piece in zip(members, pieces, strict=True):
+        weight = member.float() if factor is None else member.float() * factor
+        member.copy_(weight - piece.view(member.shape))

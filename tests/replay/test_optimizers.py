@@ -1,0 +1,92 @@
+"""The update of each of torch's optimizers is part of the step's program, and leaves the state that torch would."""
+
+import pytest
+import torch
+from harness import Counts, Net, assert_same, fit, loader, matches_cpu
+from torch import nn, optim
+
+pytestmark = pytest.mark.xla
+
+DECAY = {"weight_decay": 0.1, "maximize": True}
+OPTIONS = {
+    "Adadelta": ({}, {"rho": 0.5, "eps": 1e-3, **DECAY}),
+    "Adafactor": ({}, {"lr": 0.6, "beta2_decay": -0.3, "eps": (0.05, 0.3), "d": 1.2, **DECAY}),
+    "Adagrad": ({"initial_accumulator_value": 0.01}, {"lr_decay": 0.2, "eps": 0.1, **DECAY}),
+    "Adamax": ({}, {"betas": (0.5, 0.8), "eps": 0.01, **DECAY}),
+    "ASGD": ({}, {"lambd": 0.5, "alpha": 0.6, "t0": 2, **DECAY}),
+    "Muon": ({}, {"nesterov": False, "momentum": 0.6, "ns_steps": 2, "adjust_lr_fn": "match_rms_adamw"}),
+    "NAdam": ({"weight_decay": 0.1}, {"momentum_decay": 2.0, "eps": 0.01, "decoupled_weight_decay": True, **DECAY}),
+    "RAdam": ({"weight_decay": 0.1}, {"betas": (0.5, 0.9), "eps": 0.01, "decoupled_weight_decay": True, **DECAY}),
+    "RMSprop": ({"eps": 1e-3}, {"alpha": 0.8, "momentum": 0.5, "centered": True, **DECAY}),
+    "Rprop": ({}, {"etas": (0.3, 1.5), "step_sizes": (0.004, 0.02), "maximize": True}),
+}
+
+
+def optimized_by(name):
+    class Optimized(Net):
+        """The first group is packed. The second has a parameter that is too large for that."""
+
+        def build(self):
+            return nn.Sequential(nn.Linear(16, 260, name != "Muon"), nn.Tanh(), nn.Linear(260, 4, name != "Muon"))
+
+        def configure_optimizers(self):
+            first, second = OPTIONS[name]
+            small, large = self.net[2].parameters(), self.net[0].parameters()
+            optimizer = getattr(optim, name)([{"params": small}, {"params": large, **second}], **first)
+            return [optimizer], [{"scheduler": optim.lr_scheduler.ExponentialLR(optimizer, 0.9), "interval": "step"}]
+
+        def train_dataloader(self):
+            return loader(8)
+
+    return Optimized
+
+
+def kinds(run):
+    states = run.trainer.optimizers[0].state_dict()["state"]
+    return {index: [(name, value.dtype, value.shape) for name, value in states[index].items()] for index in states}
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_a_scheduled_update_is_part_of_the_one_program(name):
+    counts = Counts()
+    run, expected = fit(optimized_by(name), callbacks=lambda: [counts]), fit(optimized_by(name), "cpu")
+    assert_same(run.observed(), expected.observed(), 2e-4 if name == "Muon" else 2e-5)  # Muon works in bfloat16.
+    assert kinds(run) == kinds(expected)
+    assert (run.steps, run.report.fallbacks, run.report.notes) == ((8, 0), [], [])
+    assert [counts.per_step(kind)[3:] for kind in ("compiles", "executions", "uploads")] == [[0] * 4, [1] * 4, [1] * 4]
+
+
+@pytest.mark.parametrize("name", ["ASGD", "NAdam"])
+def test_scalars_on_the_host_resume_from_the_cpu_and_back(name, tmp_path):
+    path = None
+    for epochs, replay in enumerate(["cpu", True, "cpu"], 1):
+        run = fit(optimized_by(name), replay, ckpt_path=path, max_epochs=epochs)
+        assert replay == "cpu" or (run.steps, run.report.notes) == ((8, 0), [])
+        run.trainer.save_checkpoint(path := tmp_path / f"{epochs}.ckpt")
+    expected = fit(optimized_by(name), "cpu", max_epochs=3)
+    for part in ("weights", "optimizers"):
+        assert_same(run.observed()[part], expected.observed()[part], 2e-5)
+
+
+def test_optimizers_with_the_same_state_share_no_program():
+    class Three(Net):
+        automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            self.zero_grad()
+            self.manual_backward(self.loss(batch))
+            self.optimizers()[batch_idx % 3].step()
+
+        def configure_optimizers(self):
+            return [kind(self.parameters(), eps=1e-3) for kind in (optim.Adam, optim.RAdam, optim.NAdam)]
+
+    assert matches_cpu(Three, limit_train_batches=6).report.notes == []
+
+
+def test_what_torch_refuses_is_still_refused():
+    class TooLong(Net):
+        def configure_optimizers(self):
+            return torch.optim.Muon([self.net[0].weight], ns_steps=100)
+
+    with pytest.raises(ValueError, match="less than 100"):
+        fit(TooLong)
