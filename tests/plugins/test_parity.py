@@ -18,7 +18,7 @@ both = pytest.mark.parametrize("replay", [True, False])
 
 @both
 @pytest.mark.parametrize(
-    ("model", "replays"), [(MLP, 1), (CNN, 1), (Decoder, 1), (Transformer, 1), (LSTM, 0), (GAN, 0)]
+    ("model", "replays"), [(MLP, 1), (CNN, 1), (Decoder, 1), (Transformer, 1), (LSTM, 1), (GAN, 0)]
 )
 def test_models(model, replays, replay):
     run = matches_cpu(model, replay, max_epochs=2, limit_train_batches=6, tolerance=5e-5)

@@ -13,12 +13,13 @@ Frame = tuple[str, int | None]
 
 _MACHINERY = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
 _LIBRARIES = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")})
+_PACKAGE_FOLDERS = tuple(f"{os.sep}{name}{os.sep}" for name in ("site-packages", "dist-packages"))
 
 
 def innermost(frames: Iterable[Frame]) -> str | None:
     """Pick from a stack, given outermost first, the deepest frame that the user wrote, or else a library's."""
     outside = [frame for frame in frames if not frame[0].startswith((*_MACHINERY, "<frozen"))]
-    own = [frame for frame in outside if not frame[0].startswith(_LIBRARIES)]
+    own = [frame for frame in outside if not _is_installed(frame[0])]
     return "{}:{}".format(*(own or outside)[-1]) if outside else None
 
 
@@ -33,7 +34,13 @@ def definition(function: Any) -> str:
 
 def is_users(function: Any) -> bool:
     """Whether a function is defined outside the installed libraries."""
-    return not definition(function).startswith((*_MACHINERY, *_LIBRARIES))
+    place = definition(function)
+    return not place.startswith(_MACHINERY) and not _is_installed(place)
+
+
+def _is_installed(file: str) -> bool:
+    """A process may also see the packages of the system, of the user, or of another environment."""
+    return file.startswith(_LIBRARIES) or any(folder in file for folder in _PACKAGE_FOLDERS)
 
 
 def caller(framework: tuple[str, ...]) -> str | None:
@@ -46,7 +53,7 @@ def caller(framework: tuple[str, ...]) -> str | None:
         if library and file.startswith(_MACHINERY[1]):  # sparkgap itself called the library.
             return None
         if not file.startswith((*_MACHINERY, "<frozen")):
-            if not file.startswith(_LIBRARIES):
+            if not _is_installed(file):
                 return f"{file}:{frame.f_lineno}"
             library = library or f"{file}:{frame.f_lineno}"
         frame = frame.f_back

@@ -88,7 +88,7 @@ class Engine(ABC):
     def download(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Copy device tensors to the host, in one call where it can.
 
-        Raises DeviceLost, or once an IndexError for an index out of range in earlier work, even if given no tensors.
+        Raises DeviceLost, or once the IndexError or ValueError for bad data in earlier work, even if given no tensors.
         """
 
     @abstractmethod

@@ -55,7 +55,7 @@ def to_host(module: Module, optimizers: Iterable[Optimizer], target: Engine) -> 
         _to_host(module, optimizers, target)
     except DeviceLost as error:
         warnings.warn(f"The model cannot be moved back to the CPU. {error}", stacklevel=1)
-    except IndexError:  # The device reports a bad index of the last step once, and the move can go on.
+    except (IndexError, ValueError):  # The device reports bad data of the last step once, and the move can go on.
         _to_host(module, optimizers, target)
         raise
 

@@ -1,6 +1,7 @@
 """Call a function of JAX arrays on tensors, as one node of the tape."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -19,6 +20,8 @@ _plans: LRUCache[Any, Plan] = LRUCache(4096)
 
 def apply(function: Function, operands: Sequence[Tensor], **options: Any) -> list[Tensor]:
     """Autograd does not see the call. Plans are kept by the function and its options, so it must be no closure."""
+    if not tensors.is_own(operands[0]):
+        return _like_results(partial(function, **options), operands)
     layouts = tuple(map(Layout.of, operands))
     key = (function, layouts, target.current.platform, target.current.whole, *options.items())
     if key not in _plans:
@@ -27,6 +30,12 @@ def apply(function: Function, operands: Sequence[Tensor], **options: Any) -> lis
             jitted, layouts, tuple(Layout.contiguous(arrays.torch_dtype(r.dtype), r.shape) for r in results)
         )
     return tape.call(_plans[key], operands)
+
+
+def _like_results(function: Function, operands: Sequence[Tensor]) -> list[Tensor]:
+    """For Dynamo's stand-ins, which have no values."""
+    _, results = planning.traced(lambda *given: list(function(*given)), operands, ())
+    return [operands[0].new_empty(each.shape, dtype=arrays.torch_dtype(each.dtype)) for each in results]
 
 
 def differentiable(function: Function, operands: Sequence[Tensor], **options: Any) -> tuple[Tensor, ...]:

@@ -28,6 +28,7 @@ class Limit(NamedTuple):
     location: str | None
     complaint: str = ""
     """What to say in place of the range."""
+    error: type[Exception] = IndexError
 
 
 class Check(NamedTuple):
@@ -68,9 +69,9 @@ def add(check: Check) -> None:
     (pending if _collected is None else _collected).append(check)
 
 
-def complain_if(bad: Tensor, operator: str, complaint: str) -> None:
+def complain_if(bad: Tensor, operator: str, complaint: str, error: type[Exception] = IndexError) -> None:
     """Have a later download raise if any element of `bad` is true."""
-    limit = Limit(operator, "", 0, 1, locations.innermost(callers(within_kernel=True)), complaint)
+    limit = Limit(operator, "", 0, 1, locations.innermost(callers(within_kernel=True)), complaint, error)
     add(Check([limit], torch.stack([bad.any().long()] * 2)))
 
 
@@ -91,7 +92,7 @@ def judge(checks: Sequence[Check], values: Sequence[Tensor]) -> None:
         for limit, lowest, highest in zip(check.limits, numbers[::2], numbers[1::2], strict=True):
             if problem := _problem(limit, lowest, highest):
                 pending.clear()
-                raise IndexError(
+                raise limit.error(
                     f"{problem} The device reports this late, so results and weights since that step are not "
                     "valid. Correct the data or the size, and resume from a checkpoint."
                 )

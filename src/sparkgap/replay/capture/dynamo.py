@@ -35,7 +35,7 @@ from torch.nn.modules import module as _modules
 
 from sparkgap.core import locations
 from sparkgap.core.torch_private import storage_id
-from sparkgap.replay.capture import effects
+from sparkgap.replay.capture import dynamo_rewrites, effects
 from sparkgap.replay.capture.policy import Policy, StandIn
 from sparkgap.report.record import Unreplayable
 
@@ -62,6 +62,8 @@ _CONFIG = {
     "automatic_dynamic_shapes": True,
     "specialize_float": False,
     "allow_unspec_int_on_nn_module": True,
+    # Each engine's recurrent layers are ordinary operators.
+    "allow_rnn": True,
     # The caller sets the limits.
     "recompile_limit": 1000,
     "accumulated_recompile_limit": 1000,
@@ -85,7 +87,6 @@ _KNOWN_BREAKS = (
         "draws from the generator of `random` or NumPy",
         "Draw with torch, or draw in on_train_batch_start and keep the number in an attribute.",
     ),
-    (r"RNN, GRU, or LSTM", "calls an nn.RNN, nn.GRU or nn.LSTM, which Dynamo does not trace", ""),
 )
 
 _serial = itertools.count()
@@ -120,6 +121,7 @@ class GuardedMethod:
         self.run: Callable[[Any, str, Sequence[Any], dict[str, Any]], Any] = torch._dynamo.run(self._function)
         """Call a variant whose guards hold, or return MISS. Never compiles."""
         weak = weakref.proxy(self)  # Dynamo keeps its callbacks for the life of the process.
+        dynamo_rewrites.keep_validation()
         self._compile = torch._dynamo.optimize(
             lambda graph, inputs: weak._backend(graph, inputs),
             nopython=True,
@@ -131,7 +133,7 @@ class GuardedMethod:
         """Add a variant for the present state and call it. Raises Unreplayable before the method has any effect."""
         try:
             self._interception = _Interception(self._policy)
-            with _compiling(), self._interception.installed():
+            with _compiling(), dynamo_rewrites.assigning_data(), self._interception.installed():
                 result = self._compile(owner, name, args, kwargs)
         except torch._dynamo.exc.TorchDynamoException as error:
             raise _explain(error) from error
@@ -332,7 +334,7 @@ def is_opaque(node: fx.Node) -> bool:
     if "trampoline" in getattr(target, "__name__", ""):
         return True
     package = (getattr(target, "__module__", None) or "torch").split(".")[0]
-    return package not in ("torch", "operator", "_operator", "math", "builtins", "einops")
+    return package not in ("torch", "operator", "_operator", "math", "builtins", "einops", "sparkgap")
 
 
 @contextmanager
@@ -367,6 +369,7 @@ def _compiling() -> Iterator[None]:
         with (
             torch._dynamo.config.patch(_CONFIG),
             warnings.catch_warnings(),
+            dynamo_rewrites.rewriting(),
             mock.patch.object(WrapperUserFunctionVariable, "call_function", call_wrapper),
             mock.patch.object(OutputGraph, "__init__", make_graph),
             mock.patch.object(ListVariable, "call_method", call_list),

@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from sparkgap.core.torch_private import storage_id
 from sparkgap.core.trees import tensors_in
 from sparkgap.engines.base import HostRoundTrip, ReplayEngine
-from sparkgap.replay.capture import dynamo
+from sparkgap.replay.capture import dynamo, nodes
 from sparkgap.replay.capture.dynamo import example, node_location
 from sparkgap.report.record import Unreplayable
 
@@ -84,6 +84,8 @@ class _Split:
         self._first_holder: dict[int, fx.Node] = {}
         self._batch_storages: set[int] = set()
         self._visible_storages: set[int] = set()
+        self._assigned = {node.args[0] for node in module.graph.nodes if node.target is nodes.assign_data}
+        self._aliases: dict[fx.Node, fx.Node] = {}
 
         for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
             self._add_argument(node, position in batch)
@@ -91,9 +93,13 @@ class _Split:
             if isinstance(example(node), Tensor):
                 self._first_holder.setdefault(id(example(node)), node)
             if node.op == "output":
+                self._repeat_assignments()
                 outputs = list(fx.map_arg(node.args[0], self._output))
                 self.host.output((self._inputs, list(self._slots.values()), outputs))
                 self.device.output([self._on_device[result] for result in self._slots])
+                for alias in self._aliases.values():
+                    if not alias.users:
+                        self.host.erase_node(alias)
             elif node.op != "placeholder":
                 self._add_operation(node)
 
@@ -112,7 +118,21 @@ class _Split:
         if in_batch:
             self.batch_inputs.append(len(self._inputs))
         (self._batch_storages if in_batch else self._visible_storages).add(storage_id(value))
-        self._on_device[node] = self._new_input(self._on_host[node], value.requires_grad)
+        if node in self._assigned:
+            # The program reads the old memory. Both it and the host then give the new one to a tensor of their own.
+            old = self._new_input(self.host.call_method("detach", (self._on_host[node],)), requires_grad=False)
+            self._on_device[node] = self.device.call_method("detach", (old,))
+        else:
+            self._on_device[node] = self._new_input(self._on_host[node], value.requires_grad)
+
+    def _repeat_assignments(self) -> None:
+        """Have the host make each `tensor.data = value`, and between those the aliases that see one or the other."""
+        for node in self._on_device if self._assigned else ():
+            sources = node.all_input_nodes
+            if node.target is nodes.assign_data:
+                self.host.call_function(nodes.assign_data, (self._on_host[sources[0]], self._output(sources[-1])))
+            elif dynamo.is_detach(node) and self._first_holder[id(example(sources[0]))] in self._assigned:
+                self._aliases[node] = self.host.call_method("detach", (self._output(sources[0]),))
 
     def _add_operation(self, node: fx.Node) -> None:
         if node.op == "get_attr" and not isinstance(
@@ -203,6 +223,8 @@ class _Split:
         holder = self._first_holder[id(value)]
         if holder is not node:
             return self._output(holder)
+        if node in self._aliases:
+            return self._aliases[node]
         if dynamo.is_detach(node):
             return self.host.call_method("detach", (self._output(node.all_input_nodes[0]),))
         if node not in self._slots:

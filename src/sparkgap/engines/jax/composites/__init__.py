@@ -18,6 +18,8 @@ _REPLACEMENTS: dict[str, Any] = {**attention.REPLACEMENTS, **recurrent.REPLACEME
 _FOR_COMPLEX_TOO = {
     _REPLACEMENTS[name] for name in ("tensor_split.tensor_indices_or_sections", "_pack_padded_sequence")
 }
+_FOR_STAND_INS_TOO = {own for name, own in recurrent.REPLACEMENTS.items() if name.endswith((".input", "_cell"))}
+"""On Dynamo's stand-ins, torch would unroll the loop, and call fused kernels that cannot take those."""
 
 
 def install(library: torch.library.Library) -> dict[str, Callable[..., Any]]:
@@ -36,8 +38,8 @@ def install(library: torch.library.Library) -> dict[str, Callable[..., Any]]:
 
 def _choose(own: Callable[..., Any], stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     is_real = own in _FOR_COMPLEX_TOO or not any(each.is_complex() for each in trees.tensors_in(args))
-    is_own = tensors.is_own(args[0]) and is_real
-    result = own(*args, **kwargs) if is_own else NotImplemented
+    is_own = tensors.is_own(args[0]) or (own in _FOR_STAND_INS_TOO and args[0].device.type == tensors.NAME)
+    result = own(*args, **kwargs) if is_own and is_real else NotImplemented
     return stock(*args, **kwargs) if result is NotImplemented else result
 
 

@@ -14,7 +14,7 @@ from sparkgap.core import torch_operators, trees
 from sparkgap.engines import expectations
 from sparkgap.engines.jax import functions, operators, tensors
 from sparkgap.engines.jax.arrays import Array
-from sparkgap.engines.lazy import bounds
+from sparkgap.engines.lazy import bounds, norms
 
 _NARROW = (torch.bfloat16, torch.float16)
 _SUM, _MEAN, _MAX = range(3)
@@ -87,10 +87,6 @@ def _cross_entropy(
 def _split(x: Tensor, places: Tensor, dim: int = 0) -> Any:
     """torch wants the places on the host."""
     return NotImplemented if places.is_cpu else x.tensor_split(places.cpu(), dim)
-
-
-def _weight_norm(direction: Tensor, size: Tensor, dim: int = 0) -> Tensor:
-    return direction * (size / torch.norm_except_dim(direction, 2, dim))
 
 
 def _randomly_leaky(
@@ -206,7 +202,7 @@ REPLACEMENTS = {
     **dict.fromkeys(("ctc_loss.IntList", "ctc_loss.Tensor"), _ctc_loss),
     "tensor_split.tensor_indices_or_sections": _split,
     "cross_entropy_loss": _cross_entropy,
-    "_weight_norm": _weight_norm,
+    "_weight_norm": norms.weight_norm,
     "rrelu": _randomly_leaky,
     "rrelu_": _randomly_leaky_,
 }

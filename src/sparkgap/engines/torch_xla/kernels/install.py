@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sparkgap.core import torch_private
-from sparkgap.engines.lazy import autocast, sparse
+from sparkgap.engines.lazy import autocast, norms, sparse
 from sparkgap.engines.torch_xla.kernels import convolutions, guard, lowerings, repairs, resizing
 
 
@@ -19,6 +19,7 @@ def corrected_kernels(on_host: bool, on_mesh: bool) -> Iterator[None]:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
             library.impl("batch_norm", _batch_norm, "AutogradXLA")
+            library.impl("_weight_norm", norms.weight_norm, "AutogradXLA")
             _fill_masks_in_place(library)
             repairs.repair_operators(library)
             resizing.resizing_as_on_cpu(library)

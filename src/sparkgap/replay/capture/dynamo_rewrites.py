@@ -1,0 +1,178 @@
+"""Patches that have Dynamo capture code at which it would break. As in dynamo.py, they use its private names."""
+
+import dis
+import inspect
+import operator
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import distributions, fx
+from torch._dynamo.eval_frame import TorchPatcher
+from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.symbolic_convert import (
+    InliningGeneratorInstructionTranslator,
+    InliningInstructionTranslator,
+    InstructionTranslator,
+    InstructionTranslatorBase,
+)
+from torch._dynamo.variables import (
+    ConstantVariable,
+    TensorVariable,
+    UserDefinedClassVariable,
+    UserDefinedObjectVariable,
+    UserFunctionVariable,
+)
+from torch.distributions import Distribution, constraints
+from torch.distributions.utils import lazy_property
+
+from sparkgap.replay.capture import masks, nodes, stand_ins
+
+_EXAMPLE = "example_value"
+_VALIDATING = {
+    Distribution.__init__.__code__: (torch._is_all_true, "a value of {param} that its constraint does not allow"),
+    Distribution._validate_sample.__code__: (torch._is_all_true, "a sample outside its support"),
+    distributions.Geometric.__init__.__code__: ("all", "a value of probs that is not positive"),
+    distributions.ContinuousBernoulli.__init__.__code__: ("all", "a value of probs outside 0 to 1"),
+}
+"""Functions that raise ValueError unless the result of an operation is true, and what they have then been given."""
+
+
+def keep_validation() -> None:
+    """Call this before `torch._dynamo.optimize`, whose first use turns torch.distributions' checks off for good."""
+    with mock.patch.object(Distribution, "set_default_validate_args", lambda _: None):
+        TorchPatcher.patch()
+
+
+@contextmanager
+def rewriting() -> Iterator[None]:
+    """A graph that is captured in the block can be run as it stands, in whole or in part."""
+    with _standing_in(), _validating_later(), _indexing_by_constants():
+        yield
+
+
+@contextmanager
+def _standing_in() -> Iterator[None]:
+    stock = InstructionTranslatorBase.inline_user_function_return
+
+    def inline(tx: Any, function: Any, args: Any, kwargs: Any, *rest: Any, **options: Any) -> Any:
+        stand_in: Any = stand_ins.for_code(function.get_code())
+        if stand_in:
+            caller = tx.symbolic_locals.get("self", ConstantVariable.create(None))
+            result = stock(tx, UserFunctionVariable(stand_in), [caller, *args], kwargs)
+            if not (isinstance(result, ConstantVariable) and result.value is NotImplemented):
+                return result
+        return stock(tx, function, args, kwargs, *rest, **options)
+
+    with mock.patch.object(InstructionTranslatorBase, "inline_user_function_return", inline):
+        yield
+
+
+@contextmanager
+def _validating_later() -> Iterator[None]:
+    stock = InstructionTranslatorBase.call_function
+
+    def call(tx: Any, callee: Any, args: Any, kwargs: Any) -> None:
+        if tx.f_code not in _VALIDATING:
+            return stock(tx, callee, args, kwargs)
+        if (answer := _about_a_class(callee.realize(), args)) is not None:
+            return tx.push(answer)
+        stock(tx, callee, args, kwargs)
+        (test, given), result, names = _VALIDATING[tx.f_code], tx.stack[-1], tx.symbolic_locals
+        if isinstance(result, TensorVariable) and result.as_proxy().node.target == test:
+            given = given.format(param=names["param"].as_python_constant()) if "{" in given else given
+            arguments = (result.as_proxy(), names["self"].python_type().__name__, f"got {given}.")
+            tx.output.create_proxy("call_function", nodes.require, arguments, {})
+            tx.stack[-1] = ConstantVariable.create(True)
+
+    with mock.patch.object(InstructionTranslatorBase, "call_function", call):
+        yield
+
+
+def _about_a_class(callee: Any, args: Any) -> Any:
+    """Answer the two questions with which a distribution chooses what to check. Dynamo can follow neither."""
+    function = vars(callee).get("value", vars(callee).get("fn", getattr(callee, "_fn", None)))
+    if function is constraints.is_dependent:
+        return ConstantVariable.create(issubclass(args[0].python_type(), type(constraints.dependent)))
+    if function is getattr and isinstance(args[0], UserDefinedClassVariable):
+        found = inspect.getattr_static(args[0].value, args[1].as_python_constant(), None)
+        return UserDefinedObjectVariable(found) if isinstance(found, lazy_property) else None
+    return None
+
+
+@contextmanager
+def _indexing_by_constants() -> Iterator[None]:
+    stock = OutputGraph.create_proxy
+
+    def example(node: fx.Node) -> Any:
+        return node.meta.get(_EXAMPLE)
+
+    def constant(graph: Any, on_host: torch.Tensor, like: torch.Tensor) -> fx.Proxy:
+        proxy = stock(graph, "call_function", nodes.constant(on_host, like), (), {})
+        with graph.fake_mode:
+            proxy.node.meta[_EXAMPLE] = torch.empty(on_host.shape, dtype=on_host.dtype, device=like.device)
+        return proxy
+
+    def create(graph: Any, kind: str, target: Any, args: Any, *rest: Any, **options: Any) -> Any:
+        is_read = target is operator.getitem
+        # A number is written through a mask more cheaply than through indices.
+        is_write = target is operator.setitem and isinstance(args[2], fx.Proxy)
+        if (is_read or is_write) and isinstance(args[0], fx.Proxy):
+            indexed, subscripts = example(args[0].node), args[1] if type(args[1]) is tuple else (args[1],)
+            plain = tuple(each.node if isinstance(each, fx.Proxy) else each for each in subscripts)
+            if isinstance(indexed, torch.Tensor) and (found := masks.as_indices(indexed, plain, example)):
+                new = [[each] for each in subscripts]
+                for position, indices in found.items():
+                    new[position] = [constant(graph, each, indexed) for each in indices]
+                args = (args[0], tuple(each for group in new for each in group), *args[2:])
+        return stock(graph, kind, target, args, *rest, **options)
+
+    with mock.patch.object(OutputGraph, "create_proxy", create):
+        yield
+
+
+@contextmanager
+def assigning_data() -> Iterator[None]:
+    """Record `tensor.data = value` as it is. Dynamo would write `set_`, and lose track of the old memory."""
+    stock, stock_make = InstructionTranslatorBase.STORE_ATTR, TensorVariable.__init__
+    stock_finish = OutputGraph.compile_subgraph
+    made: list[Any] = []
+
+    def make(variable: Any, *args: Any, **kwargs: Any) -> None:
+        stock_make(variable, *args, **kwargs)
+        if variable.as_proxy().node.op != "placeholder":
+            made.append(variable)
+
+    def finish(graph: Any, *args: Any, **kwargs: Any) -> Any:
+        # Dynamo would read a `tensor.data` or `tensor.T` that the step keeps after the graph, from the last memory.
+        if graph.graph.find_nodes(op="call_function", target=nodes.assign_data):
+            for variable in made:
+                variable.source = None
+        return stock_finish(graph, *args, **kwargs)
+
+    def store(tx: Any, instruction: Any) -> None:
+        if instruction.argval == "data" and tx.output.current_tracer.parent is None:
+            value, tensor = (each.realize() for each in tx.stack[-2:])
+            if type(value) is type(tensor) is TensorVariable:
+                proxies = tensor.as_proxy(), value.as_proxy()
+                old, new = (proxy.node.meta[_EXAMPLE] for proxy in proxies)
+                is_alike = (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device)
+                # The update of a weight belongs to the same program, and would go to the old memory.
+                if is_alike and proxies[0].node.op == "placeholder" and not old.requires_grad:
+                    tx.popn(2)
+                    tx.output.create_proxy("call_function", nodes.assign_data, proxies, {})
+                    return None
+        return stock(tx, instruction)
+
+    with (
+        mock.patch.object(TensorVariable, "__init__", make),
+        mock.patch.object(OutputGraph, "compile_subgraph", finish),
+        ExitStack() as stack,
+    ):
+        for kind in (InstructionTranslator, InliningInstructionTranslator, InliningGeneratorInstructionTranslator):
+            table = list(kind.dispatch_table)
+            table[dis.opmap["STORE_ATTR"]] = store
+            stack.enter_context(mock.patch.object(kind, "dispatch_table", table))
+        yield

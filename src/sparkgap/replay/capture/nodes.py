@@ -1,0 +1,31 @@
+"""The operations that sparkgap adds to Dynamo's graph."""
+
+from collections.abc import Callable
+
+from torch import Tensor, fx
+
+from sparkgap.engines.lazy import bounds
+
+
+@fx.node.has_side_effect
+def require(holds: Tensor, subject: str, complaint: str) -> None:
+    """Raise ValueError unless `holds` is true: at once on the host, or else with a later download."""
+    if not holds.is_cpu:
+        bounds.complain_if(~holds, subject, complaint, ValueError)
+    elif not holds:
+        raise ValueError(f"{subject} {complaint}")
+
+
+@fx.node.has_side_effect
+def assign_data(tensor: Tensor, value: Tensor) -> None:
+    tensor.data = value
+
+
+def constant(on_host: Tensor, like: Tensor) -> Callable[[], Tensor]:
+    """A function that gives the values on the device of `like`. A program holds them, so no step uploads them."""
+    device = like.device
+
+    def constant() -> Tensor:
+        return on_host.to(device)
+
+    return constant

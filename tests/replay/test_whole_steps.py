@@ -1,0 +1,215 @@
+"""Code at which Dynamo alone would break, or drop a check. It is replayed whole, or else gives the CPU's result."""
+
+import copy
+import os
+import runpy
+
+import lightning as L
+import pytest
+import torch
+from harness import Evaluated, Net, fit, in_new_process, loader, marked_line, matches_cpu
+from torch import distributions, nn
+from torch.nn import functional as F
+
+from sparkgap.core import locations
+from sparkgap.replay.capture import dynamo
+from sparkgap.replay.capture.policy import Policy
+from sparkgap.report.record import Unreplayable
+
+
+class Short(Net):
+    def configure_optimizers(self):
+        return torch.optim.SGD([p for p in self.parameters() if p.requires_grad], lr=0.1)
+
+    def train_dataloader(self):
+        return loader(4)
+
+
+class Recurrent(Short):
+    def build(self):
+        self.register_buffer("carried", torch.zeros(1, 8, 4))
+        return nn.ModuleList([nn.LSTM(8, 6, proj_size=4), nn.GRU(4, 4), nn.RNN(4, 2, bidirectional=True)])
+
+    def loss(self, batch):
+        x, state = self.net[1](self.net[0](batch[0].view(8, 2, 8).transpose(0, 1))[0], self.carried)
+        self.carried = state.detach()
+        return F.cross_entropy(self.net[2](x)[0][-1], batch[1])
+
+
+class Normalised(Short, Evaluated):
+    def build(self):
+        with pytest.warns(FutureWarning):
+            old = nn.utils.weight_norm(nn.Linear(16, 8, bias=False))
+        new = nn.utils.parametrizations.weight_norm(nn.Linear(8, 4), dim=1)
+        return nn.Sequential(old, nn.BatchNorm1d(8, momentum=None), nn.Tanh(), new)
+
+
+class Causal(Short):
+    def build(self):
+        return nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True), 1)
+
+    def loss(self, batch):
+        mask = nn.Transformer.generate_square_subsequent_mask(4, device=self.device)
+        return F.cross_entropy(self.net(batch[0].view(-1, 4, 4), mask)[:, 1], batch[1])
+
+
+class AssignsData(Short):
+    def __init__(self):
+        super().__init__()
+        self.teacher = copy.deepcopy(self.net[0]).requires_grad_(False)
+        self.register_buffer("codes", torch.eye(4))
+        self.register_buffer("previous", torch.eye(4))
+
+    def on_train_batch_start(self, *_):
+        self.seen.append(self.codes.data)  # It keeps the old memory.
+
+    def loss(self, batch):
+        for slow, fast in zip(self.teacher.parameters(), self.net[0].parameters(), strict=True):
+            slow.data = slow.data * 0.5 + fast.data * 0.5
+        logits = self.net(batch[0]) @ self.codes  # On the CPU, the backward pass sees the new codes.
+        self.seen.append(self.previous.data)
+        self.previous.data = self.codes.data
+        self.codes.data = self.codes * 0.5 + logits[:4]
+        self.codes.data.mul_(0.9)
+        self.seen.append(self.codes.detach())
+        return F.cross_entropy(logits + self.previous[0] + self.teacher(batch[0])[:, :4], batch[1])
+
+
+class ConstantMasks(Short):
+    def loss(self, batch):
+        x = self.net(batch[0])
+        scores = x @ x.T
+        others = scores[~torch.eye(len(x), dtype=torch.bool, device=x.device)].view(len(x), -1)
+        mask = torch.ones_like(scores, dtype=torch.bool).triu(1)
+        mask[0, 3:6] = False
+        stacked = torch.stack([scores, scores.tanh()])
+        stacked[..., mask] = stacked[:, mask].sin()
+        return others.logsumexp(1).mean() + stacked.square().mean()
+
+
+class Likelihood(Short):
+    bad_scale = bad_sample = None
+
+    def training_step(self, batch, batch_idx):
+        logits, scale, sample = self.net(batch[0]), batch[2], batch[3]
+        likelihood = distributions.LogNormal(logits, scale).log_prob(sample)  # here
+        return -likelihood.mean() - distributions.Categorical(logits.softmax(1)).log_prob(batch[1]).mean()
+
+    def on_before_batch_transfer(self, batch, dataloader_idx):
+        signs = [-1.0 if self.global_step == step else 1.0 for step in (self.bad_scale, self.bad_sample)]
+        return *batch, *(sign * batch[0][:, :4].exp() for sign in signs)
+
+
+@pytest.mark.xla
+@pytest.mark.parametrize("model", [Recurrent, Normalised, Causal, AssignsData, ConstantMasks, Likelihood])
+def test_replayed_whole_with_the_cpus_result(model):
+    run = matches_cpu(model, "require", num_sanity_val_steps=0)
+    assert (run.steps, run.report.notes, run.warnings) == ((4, 0), [], [])
+
+
+@pytest.mark.xla
+def test_a_kept_view_of_assigned_data_is_refused():
+    class Keeping(Short):
+        def build(self):
+            self.register_buffer("codes", torch.eye(4))
+            return super().build()
+
+        def loss(self, batch):
+            self.codes.data = self.codes + batch[0][:4, :4]
+            self.seen.append(self.codes.T)
+            return super().loss(batch)
+
+    with pytest.raises(RuntimeError, match="keeps a view"):
+        fit(Keeping, "require")
+
+
+@pytest.mark.xla
+def test_the_profilers_labels_for_modules_are_left_out(tmp_path):
+    run = matches_cpu(Short, "require", profiler="pytorch", default_root_dir=tmp_path)
+    events = run.trainer.profiler.function_events
+    assert run.steps == (4, 0) and any(event.name.endswith("XLAStrategy.training_step") for event in events)
+
+
+@pytest.mark.xla
+@pytest.mark.parametrize(("name", "step", "words"), [("bad_scale", 1, "of scale"), ("bad_sample", 3, "its support")])
+def test_a_distribution_still_refuses_bad_values(name, step, words, tmp_path):
+    def saving():
+        return [L.pytorch.callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1)]
+
+    with pytest.raises(ValueError, match=f"Normal at {marked_line(Likelihood)} got .*{words}"):
+        fit(type("Bad", (Likelihood,), {name: step}), "require", callbacks=saving, enable_checkpointing=True)
+    assert sorted(os.listdir(tmp_path)) == [f"step={done + 1}.ckpt" for done in range(step)]
+
+
+def captured(function, *args):
+    """Call a function through Dynamo on the CPU."""
+    method = dynamo.GuardedMethod(lambda graph, inputs: graph.forward, Policy(), [])
+    return method.compile_and_run(function, "__call__", args, {})
+
+
+def test_dynamo_leaves_the_checks_of_distributions_on():
+    in_new_process("""
+        import pytest, torch
+        from sparkgap.replay.capture import dynamo, policy
+        dynamo.GuardedMethod(lambda graph, inputs: graph.forward, policy.Policy(), [])
+        with pytest.raises(ValueError):
+            torch.distributions.Normal(0.0, -1.0)
+    """)
+
+
+class Geometric:
+    def __call__(self, probs, validate_args=None):
+        return distributions.Geometric(probs, validate_args=validate_args).probs + 1
+
+
+def test_a_distributions_own_check_is_kept_unless_it_is_turned_off():
+    with pytest.raises(ValueError, match="Geometric got a value of probs that is not positive"):
+        captured(Geometric(), torch.zeros(2))
+    assert captured(Geometric(), torch.zeros(2), False).tolist() == [1, 1]
+
+
+def written_through_a_view(x):
+    mask = torch.ones(2, 2, dtype=torch.bool)
+    mask.view(-1)[:2].copy_(x[0] > 0)
+    return mask
+
+
+@pytest.mark.parametrize(
+    "mask_for",
+    [
+        lambda x: x > 0,
+        lambda x: torch.rand(2, 2) > 0.5,
+        lambda x: torch.ones(1, 2, dtype=torch.bool),
+        written_through_a_view,
+    ],
+)
+def test_a_mask_that_may_change_or_does_not_fit_is_not_frozen(mask_for):
+    class Selecting:
+        def __call__(self, x):
+            return x[mask_for(x)]
+
+    with pytest.raises(Unreplayable):
+        captured(Selecting(), torch.ones(2, 2))
+
+
+def test_a_layer_that_may_need_the_causal_hint_gets_it():
+    class Hinted(nn.TransformerEncoderLayer):
+        def forward(self, x, src_mask, src_key_padding_mask, is_causal):
+            return x + is_causal
+
+    class Encoding:
+        stack = nn.TransformerEncoder(Hinted(2, 1, 2), 1, enable_nested_tensor=False)
+
+        def __call__(self, x, mask):
+            return self.stack(x, mask)
+
+    with pytest.raises(Unreplayable, match=r"reads a tensor|`bool`"):
+        captured(Encoding(), torch.ones(2, 2), nn.Transformer.generate_square_subsequent_mask(2))
+
+
+@pytest.mark.parametrize(("folder", "is_users"), [("site-packages", False), ("dist-packages", False), ("app", True)])
+def test_any_folder_of_packages_holds_libraries(folder, is_users, tmp_path):
+    (path := tmp_path / folder / "cached.py").parent.mkdir()
+    path.write_text("import functools\nfactor = functools.lru_cache(lambda: 2)")
+    assert locations.is_users(runpy.run_path(str(path))["factor"]) == is_users
+    assert locations.innermost([("train.py", 1), (str(path), 2)]) == (f"{path}:2" if is_users else "train.py:1")
