@@ -35,7 +35,7 @@ from torch._dynamo.variables.base import VariableTracker
 from torch.nn.modules import module as _modules
 
 from sparkgap.core.locations import Frame
-from sparkgap.replay.capture import dynamo, reasons
+from sparkgap.replay.capture import dynamo, dynamo_rewrites, reasons
 from sparkgap.report.record import Unreplayable
 
 MAX_VARIANTS = 12
@@ -101,6 +101,7 @@ class Frames:
         self._end: Any = None
         self._hooks = Hooks(guard_fail_fn=self._on_guard_failure)
         self._convert = convert_frame.convert_frame_assert(self._backend, one_graph=False)
+        dynamo_rewrites.keep_validation()
         self.call: Callable[..., Any] = OptimizeContext(self, nullcontext, first_ctx=True)(_enter)
         """Call the first argument with the others."""
 
@@ -138,7 +139,7 @@ class Frames:
                 history, here, f"{_OWN}depends on {name}, which keeps changing{_OWN}{_KEEP_STILL}{_OWN}"
             )
         try:
-            with self._client.compiling(), self._compiling(history):
+            with self._client.compiling(), _compiling(history), self._intercepting():
                 result = self._convert(frame, cache_entry, self._hooks, frame_state)
         except Exception as error:  # Python then runs the frame, and raises the error if it is the user's own.
             return self._give_up(history, _frames(getattr(error, "real_stack", None)) or here, str(error))
@@ -171,7 +172,7 @@ class Frames:
         self._failed_guard = failure.reason
 
     @contextmanager
-    def _compiling(self, history: _History) -> Iterator[None]:
+    def _intercepting(self) -> Iterator[None]:
         stock_load, stock_call = InstructionTranslatorBase._load_attr, InstructionTranslatorBase.call_function
         stock_finish = OutputGraph.compile_subgraph
 
@@ -205,16 +206,24 @@ class Frames:
                 return stock_finish(output, tx, reason, *args, **kwargs)
 
         with (
-            convert_frame.compile_lock,
-            dynamo.compiling(),
-            # It would compute NumPy's calls with torch, whose dtypes and results differ.
-            torch._dynamo.config.patch(trace_numpy=False),
-            mock.patch.object(pgo, "get_code_state", lambda: history.dynamic),
             mock.patch.object(OutputGraph, "compile_subgraph", finish),
             mock.patch.object(InstructionTranslatorBase, "_load_attr", load),
             mock.patch.object(InstructionTranslatorBase, "call_function", call),
         ):
             yield
+
+
+@contextmanager
+def _compiling(history: _History) -> Iterator[None]:
+    with (
+        convert_frame.compile_lock,
+        dynamo.compiling(),
+        dynamo_rewrites.assigning_data(),
+        # It would compute NumPy's calls with torch, whose dtypes and results differ.
+        torch._dynamo.config.patch(trace_numpy=False),
+        mock.patch.object(pgo, "get_code_state", lambda: history.dynamic),
+    ):
+        yield
 
 
 def can_compile() -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from sparkgap.replay.capture import numbers
+from sparkgap.replay.capture import nodes, numbers
 from sparkgap.replay.pieces import facts
 from sparkgap.replay.pieces.facts import Facts
 
@@ -38,6 +38,11 @@ class _Cutter:
         seen = {_holder(source) for node in graph.nodes if _is_python(node) for source in node.all_input_nodes}
         was_changing = False
         for node in graph.nodes:
+            if any(assignment.args[0] in node.all_input_nodes for assignment in self._assignments):
+                self._end_run()
+            if node.target is nodes.assign_data and self._inside:
+                self._assignments.append(node)
+                continue
             place = "between" if node.op == "output" else facts.of(node).place
             sources = [source for source in node.all_input_nodes if source in self._inside]
             if place == "host" and sources and facts.of(node).holds != "host":
@@ -59,6 +64,8 @@ class _Cutter:
         self._inside: dict[fx.Node, fx.Node] = {}
         self._taken: dict[fx.Node, fx.Node] = {}
         self._arguments: list[fx.Node] = []
+        self._assignments: list[fx.Node] = []
+        """Each `tensor.data = value` waits for the end of the run, of which a model's worth would be as many."""
 
     def _add_to_run(self, node: fx.Node) -> None:
         known = facts.of(node)
@@ -111,6 +118,8 @@ class _Cutter:
                 self._outside[node] = self._outside[node.all_input_nodes[position]]
             elif node in needed and facts.of(node).is_view:
                 self._outside[node] = self.outer.node_copy(node, self._outside.__getitem__)
+        for node in self._assignments:
+            self._outside[node] = self.outer.node_copy(node, self._outside.__getitem__)
         self._start_run()
 
 
@@ -151,8 +160,6 @@ def _uses_gradient(node: fx.Node, source: fx.Node, seen: set[fx.Node]) -> bool:
 
 def _changing(graph: fx.Graph) -> set[fx.Node]:
     work = [node for node in graph.nodes if node.op != "output" and facts.of(node).place == "device"]
-    groups = [(flag, list(nodes)) for flag, nodes in groupby(work, lambda node: facts.of(node).is_changing)]
+    groups = [(flag, list(group)) for flag, group in groupby(work, lambda node: facts.of(node).is_changing)]
     is_mixed = len(groups) > 1
-    return {
-        node for flag, nodes in groups if flag or (is_mixed and len(nodes) < _SHORTEST_STEADY_RUN) for node in nodes
-    }
+    return {node for flag, run in groups if flag or (is_mixed and len(run) < _SHORTEST_STEADY_RUN) for node in run}
