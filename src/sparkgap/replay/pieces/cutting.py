@@ -95,7 +95,9 @@ class _Cutter:
 
     def _take(self, argument: fx.Node, known: Facts) -> fx.Node:
         self._arguments.append(argument)
-        return facts.give(self._run.placeholder(f"input_{len(self._arguments)}"), known)
+        placeholder = self._run.placeholder("operand")
+        placeholder.target = placeholder.name  # Only the name is made unique, and the generated code uses both.
+        return facts.give(placeholder, known)
 
     def _end_run(self) -> None:
         if not self._inside:
