@@ -5,11 +5,14 @@ XLA := .venv-xla
 ENGINES := $(JAX) $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),$(XLA))
 # The environment for targets that take one engine. ENGINE=torch_xla chooses the other.
 ONE := $(if $(filter torch_xla,$(ENGINE)),$(XLA),$(JAX))
+# The libraries need torchvision, and so have environments of their own.
+LIBRARIES := .venv-libraries$(if $(filter torch_xla,$(ENGINE)),-xla)
+LIBRARY_NAMES := darts lightly peft pytorch-forecasting scvi-tools segmentation-models-pytorch timm torch-geometric
 # With torch_xla installed, any Trainer() asks the cloud metadata host for a TPU unless both are set.
 NO_METADATA := TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=none
 PARALLEL := -n 2 --dist loadgroup
 
-.PHONY: demo test test-mesh test-torch test-torchvision test-operators test-tpu-compiler lint bench
+.PHONY: demo test test-mesh test-torch test-torchvision test-libraries test-operators test-tpu-compiler lint bench
 
 demo: $(JAX)/installed
 	$(JAX)/bin/sparkgap demo
@@ -49,6 +52,9 @@ test-torchvision: .venv-torch-2.14.1/installed
 	$(<D)/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1
 	$(NO_METADATA) $(<D)/bin/pytest -n 2 --torchvision tests/engines/on_jax/test_torchvision.py
 
+test-libraries: $(LIBRARIES)/installed
+	$(NO_METADATA) $(LIBRARIES)/bin/pytest --libraries tests/libraries $(ARGS)
+
 test-operators: $(ONE)/installed
 	$(NO_METADATA) $(ONE)/bin/python tests/operators/sweep.py $(ARGS)
 
@@ -64,6 +70,9 @@ lint: $(JAX)/installed
 bench: $(ENGINES:%=%/installed)
 	$(NO_METADATA) $(JAX)/bin/python benchmarks/speed.py $(ARGS)
 
+bench-libraries: .venv-libraries/installed
+	$(NO_METADATA) $(<D)/bin/python benchmarks/libraries.py $(ARGS)
+
 bench-mesh: $(XLA)/installed
 bench-preflight: $(ONE)/tpu-compiler
 bench-%: $(ONE)/installed
@@ -77,6 +86,18 @@ $(JAX)/installed: pyproject.toml constraints/common.txt constraints/jax.txt
 $(XLA)/installed: pyproject.toml constraints/common.txt constraints/torch_xla.txt
 	test -x $(XLA)/bin/pip || $(PYTHON) -m venv $(XLA)
 	$(XLA)/bin/pip install --quiet --constraint constraints/torch_xla.txt --editable '.[dev]'
+	touch $@
+
+.venv-libraries/installed: pyproject.toml constraints/common.txt constraints/libraries.txt
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --constraint constraints/libraries.txt \
+		torch==2.14.1 torchvision==0.29.1 jax==0.10.2 $(LIBRARY_NAMES) --editable '.[dev-jax]'
+	touch $@
+
+.venv-libraries-xla/installed: pyproject.toml constraints/common.txt constraints/libraries.txt constraints/torch_xla.txt
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --constraint constraints/libraries.txt --constraint constraints/torch_xla.txt \
+		torchvision==0.24.1 $(LIBRARY_NAMES) --editable '.[dev]'
 	touch $@
 
 # It gets the newest jax that its Python allows.

@@ -18,12 +18,13 @@ def pytest_addoption(parser):
     parser.addoption("--hardware", choices=names, help="the same, but on the real device")
     parser.addoption("--mesh", action="store_true", help="run tests/mesh, which puts the process in SPMD mode for good")
     parser.addoption("--torchvision", action="store_true", help="also run the tests that need torchvision")
+    parser.addoption("--libraries", action="store_true", help="run tests/libraries, which needs those libraries")
     parser.addoption("--tpu-compiler", action="store_true", help="run tests/dry_run with libtpu, not its stand-in")
 
 
 def pytest_ignore_collect(collection_path, config):
     options = {"mesh": "mesh", "test_tpu_compiler.py": "tpu_compiler", "test_torchvision.py": "torchvision"}
-    option = options.get(collection_path.name)
+    option = {**options, "libraries": "libraries"}.get(collection_path.name)
     return True if option and not config.getoption(option) else None
 
 
