@@ -1,0 +1,76 @@
+"""The time per step of the set-ups in tests/libraries on the JAX engine, against accelerator="cpu".
+
+Name set-ups to time only those. Each run has a process of its own, and the two sides take turns.
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from timing import ROOT, median_step
+
+os.environ.update(TPU_SKIP_MDS_QUERY="1", TPU_ACCELERATOR_TYPE="none")
+sys.path.insert(0, str(ROOT / "tests" / "libraries"))
+
+SIDES = ("cpu", "jax")
+
+
+def step_ms(name: str, side: str) -> float:
+    from setups import SETUPS
+
+    setup, times = SETUPS[name], []
+
+    class Clock(setup.lightning.Callback):
+        def on_train_batch_end(self, trainer: Any, module: Any, *_: Any, **__: Any) -> None:
+            # Reading a weight that the step has updated makes queued work count.
+            if not times:
+                self.weight = min((p for p in module.parameters() if p.requires_grad), key=lambda p: p.numel())
+            self.weight.detach().cpu()
+            times.append(time.perf_counter())
+
+    setup(callbacks=[Clock()], **({"accelerator": "cpu"} if side == "cpu" else {"strategy": setup.strategy()}))
+    return 1000 * median_step(times)
+
+
+def in_new_process(name: str, side: str) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, str(Path(__file__).resolve()), name, "--side", side]
+        child = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    if child.returncode:
+        sys.exit(f"{name} failed on {side}:\n{child.stderr}")
+    return float(child.stdout.split()[-1])
+
+
+def main() -> None:
+    from setups import SETUPS
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"from {', '.join(SETUPS)}")
+    parser.add_argument("--runs", type=int, default=3, help="of each side, of which the median counts")
+    parser.add_argument("--side", choices=SIDES, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if unknown := [name for name in arguments.names if name not in SETUPS]:
+        parser.error(f"{unknown[0]!r} is no set-up. Choose from {', '.join(SETUPS)}.")
+    if arguments.runs < 1:
+        parser.error(f"--runs {arguments.runs} is too few. Pass 1 or more.")
+    if arguments.side:
+        print(f"\n{step_ms(arguments.names[0], arguments.side)}")
+        return
+    print(f"{'set-up':<22}{'cpu, ms':>10}{'jax, ms':>10}{'jax / cpu':>11}")
+    ratios = []
+    for name in arguments.names or SETUPS:
+        runs = [[in_new_process(name, side) for side in SIDES] for _ in range(arguments.runs)]
+        cpu, jax = map(statistics.median, zip(*runs, strict=True))
+        ratios.append(jax / cpu)
+        print(f"{name:<22}{cpu:>10.2f}{jax:>10.2f}{ratios[-1]:>11.2f}", flush=True)
+    print(f"{'geometric mean':<42}{statistics.geometric_mean(ratios):>11.2f}")
+
+
+if __name__ == "__main__":
+    main()
