@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from sparkgap.core.torch_private import storage_id
 from sparkgap.core.trees import leaves, tensors_in
-from sparkgap.replay.capture import dynamo, numbers
+from sparkgap.replay.capture import dynamo, nodes, numbers
 from sparkgap.replay.capture.dynamo import example
 
 _KEY = "sparkgap"
@@ -87,6 +87,7 @@ def _read(node: fx.Node, sizes: set[Any], device: torch.device) -> Facts:
         or (node.target in (operator.setitem, "__setitem__") and given[0].holds != "device")
         or (not lifts and any(isinstance(number, torch.SymFloat) for number in changing))
         or node.target in (*_ON_THE_TENSOR_ITSELF, *_RESHAPING)
+        or node.target is nodes.assign_data
         or dynamo.gives_other_memory(node)
         or dynamo.hides_python(node)
     )
