@@ -53,7 +53,7 @@ AVERAGERS = {
 def test_weight_averaging(name, replay):
     options = {"max_epochs": 3, "limit_train_batches": 4, "tolerance": 5e-5}
     run = matches_cpu(CNN, replay, callbacks=lambda: [AVERAGERS[name]()], **options)
-    assert run.report.replayed_steps == 12 * replay
+    assert run.report.replayed_steps == (16 if name == "swa" else 12) * replay  # SWA adds an epoch for batch norm.
 
 
 @both
