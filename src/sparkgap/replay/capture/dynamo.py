@@ -87,6 +87,7 @@ _KNOWN_BREAKS = (
         "draws from the generator of `random` or NumPy",
         "Draw with torch, or draw in on_train_batch_start and keep the number in an attribute.",
     ),
+    (r"pack_padded_sequence", "packs sequences, whose lengths are data", "Pass the padded batch, and mask the result."),
 )
 
 _serial = itertools.count()
