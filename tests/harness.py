@@ -105,7 +105,8 @@ class Run:
 
     @property
     def steps(self):
-        return self.report.replayed_steps, self.report.traced_steps
+        """How many training batches were replayed whole, and how many were not."""
+        return self.report.replayed_steps, self.report.pieced_steps + self.report.traced_steps
 
     def observed(self):
         return {
@@ -183,6 +184,28 @@ class Counts(L.Callback):
 
     def per_step(self, name):
         return [after[name] - before[name] for before, after in zip(self.marks, self.marks[1:], strict=False)]
+
+
+class Operators(L.Callback):
+    """The names of the operators that torch runs from one batch on."""
+
+    def __init__(self, from_batch):
+        self.from_batch = from_batch
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        if batch_idx == self.from_batch:
+            self.profile = torch.autograd.profiler.profile().__enter__()
+
+    def on_train_end(self, *_):
+        self.profile.__exit__(None, None, None)
+        self.names = {event.name.removeprefix("aten::") for event in self.profile.function_events}
+
+
+class InPieces(L.Callback):
+    """A hook between forward and backward keeps any step from being replayed whole."""
+
+    def on_before_backward(self, *_):
+        pass
 
 
 def child_environment(**changes):

@@ -12,7 +12,7 @@ from torch import nn
 
 from sparkgap.core import torch_private
 from sparkgap.plugins.private import closures, launchers, loaders, logged, loops
-from sparkgap.replay.capture import dynamo
+from sparkgap.replay.capture.dynamo.method import MISS, GuardedMethod
 from sparkgap.replay.capture.policy import Policy
 from sparkgap.report.record import Unreplayable
 
@@ -78,17 +78,17 @@ class Scaler:
 class TestDynamo:
     def test_run_never_compiles_and_a_miss_has_no_effect(self):
         owner, x = Scaler(), torch.ones(1)
-        method = dynamo.GuardedMethod(lambda graph, inputs: graph.forward, Policy(), ["x"])
-        assert method.run(owner, "step", (x,), {}) is dynamo.MISS and not owner.called
+        method = GuardedMethod(lambda graph, inputs: graph.forward, Policy(), ["x"])
+        assert method.run(owner, "step", (x,), {}) is MISS and not owner.called
         assert method.compile_and_run(owner, "step", (x,), {}) == 2
         assert method.run(owner, "step", (x,), {}) == 2 and owner.called
         owner.factor, owner.called = "3", False
-        assert method.run(owner, "step", (x,), {}) is dynamo.MISS and not owner.called
+        assert method.run(owner, "step", (x,), {}) is MISS and not owner.called
         method.compile_and_run(owner, "step", (x,), {})
         assert method.last_change()[0] == "self.factor"
 
     def test_a_break_has_a_line_and_a_reason(self):
-        method = dynamo.GuardedMethod(lambda graph, inputs: graph.forward, Policy(), ["x"])
+        method = GuardedMethod(lambda graph, inputs: graph.forward, Policy(), ["x"])
         with pytest.raises(Unreplayable, match="reads a tensor") as error:
             method.compile_and_run(Scaler(), "read", (torch.ones(1),), {})
         assert error.value.location == f"{__file__}:{inspect.getsourcelines(Scaler.read)[1] + 1}"

@@ -12,7 +12,8 @@ from harness import Evaluated, Net, fit, trainer
 from lightning.pytorch.profilers import PassThroughProfiler
 
 from sparkgap.plugins.private import closures, connectors, logged, loops
-from sparkgap.replay.capture import dynamo, effects
+from sparkgap.replay.capture import effects
+from sparkgap.replay.capture.dynamo.method import GuardedMethod
 from sparkgap.replay.capture.policy import Policy
 from sparkgap.report.record import Unreplayable
 
@@ -126,7 +127,7 @@ class Steps:
 
 
 def method():
-    return dynamo.GuardedMethod(lambda graph, inputs: graph.forward, Policy(), ["x", "name"])
+    return GuardedMethod(lambda graph, inputs: graph.forward, Policy(), ["x", "name"])
 
 
 def test_dynamo_puts_off_an_append_and_guards_no_string_that_passes_through():

@@ -1,6 +1,6 @@
 """Code that a careless replay would freeze. Each case must give what `accelerator="cpu"` gives.
 
-A case in REPLAYED must also be replayed at every step. A case in TRACED must name the line marked `# here`, once.
+A case in REPLAYED must also be replayed at every step. A case in CUT must name the line marked `# here`.
 """
 
 import copy
@@ -13,13 +13,13 @@ import lightning as L
 import numpy as np
 import pytest
 import torch
-from harness import Net, fit, marked_line, matches_cpu
+from harness import InPieces, Net, fit, marked_line, matches_cpu
 from torch import nn
 from torch.nn import functional as F
 
 pytestmark = pytest.mark.xla
 
-REPLAYED, TRACED, EITHER = [], [], []
+REPLAYED, CUT, EITHER = [], [], []
 
 
 def replayed(case):
@@ -27,9 +27,9 @@ def replayed(case):
     return case
 
 
-def traced(reason):
+def cut(reason):
     def add(case):
-        TRACED.append(pytest.param(case, reason, id=case.__name__))
+        CUT.append(pytest.param(case, reason, id=case.__name__))
         return case
 
     return add
@@ -263,7 +263,7 @@ class Clock(Net):
         self.previous = self.stamp
 
 
-@traced("cache Dynamo would bypass")
+@cut("cache Dynamo would bypass")
 class CachedFunction(Net):
     def on_train_start(self):
         self.scale = 1.0
@@ -276,7 +276,7 @@ class CachedFunction(Net):
         return self.loss(batch) * self.first_scale()  # here
 
 
-@traced("self.log has stored")
+@cut("self.log has stored")
 class ReadsLoggedValue(Net):
     def training_step(self, batch, batch_idx):
         loss = self.loss(batch)
@@ -433,14 +433,14 @@ class LogsWeightBeforeUpdate(Net):
 # Values that decide what the step does
 
 
-@traced(r"\.item\(\)")
+@cut(r"\.item\(\)")
 class Item(Net):
     def training_step(self, batch, batch_idx):
         loss = self.loss(batch)
         return loss / loss.item()  # here
 
 
-@traced("branches on the value")
+@cut("branches on the value")
 class BranchOnValue(Net):
     def training_step(self, batch, batch_idx):
         if batch[0].mean() > 0:  # here
@@ -448,21 +448,21 @@ class BranchOnValue(Net):
         return self.loss(batch)
 
 
-@traced("shape depends on data")
+@cut("shape depends on data")
 class BooleanMask(Net):
     def training_step(self, batch, batch_idx):
         kept = batch[0][batch[1] != 0]  # here
         return self.net(kept).square().mean()
 
 
-@traced("print")
+@cut("print")
 class Prints(Net):
     def training_step(self, batch, batch_idx):
         print("batch", batch_idx)  # here
         return self.loss(batch)
 
 
-@traced("has changed more than")
+@cut("has changed more than")
 class NewStringEachStep(Net):
     def on_train_batch_start(self, batch, batch_idx):
         self.tag = "x" * batch_idx
@@ -690,14 +690,14 @@ class CallbackAddedLater(Net):
             self.trainer.callbacks.append(flip)
 
 
-@traced("hook on a tensor's gradient")
+@cut("hook on a tensor's gradient")
 class TensorHookAddedLater(Net):
     def on_train_batch_start(self, batch, batch_idx):
         if batch_idx == 5:
             self.net[0].weight.register_hook(lambda grad: grad * (self.global_step % 3 - 1))  # here
 
 
-@traced("hook on a tensor's gradient")
+@cut("hook on a tensor's gradient")
 class TensorHookFromTheStart(Net):
     def __init__(self):
         super().__init__()
@@ -775,20 +775,20 @@ class CustomFunctionReadsState(Net):
         return F.cross_entropy(self.net[1:](Reversal.apply(self.net[0](batch[0]))), batch[1])
 
 
-@traced("between forward and backward")
+@cut("between forward and backward")
 class OverridesBackward(Net):
     def backward(self, loss):  # here
         (loss * (self.global_step % 3 - 1)).backward()
 
 
-@traced("between forward and backward")
+@cut("between forward and backward")
 class KeepsOldGradients(Net):
     def optimizer_zero_grad(self, epoch, batch_idx, optimizer):  # here
         if batch_idx % 3 == 0:
             optimizer.zero_grad()
 
 
-@traced("manual optimization")
+@cut("manual optimization")
 class Manual(Net):
     def __init__(self):
         super().__init__()
@@ -833,8 +833,8 @@ class SameTensorTwiceInBatch(Net):
         return self.loss(batch) + self.net(batch[2]).mean()
 
 
-def compare(case):
-    return matches_cpu(case, **getattr(case, "flags", {}))
+def compare(case, **options):
+    return matches_cpu(case, **getattr(case, "flags", {}), **options)
 
 
 @pytest.mark.parametrize("case", REPLAYED)
@@ -844,13 +844,11 @@ def test_replayed(case):
     assert run.steps == (run.trainer.fit_loop.total_batch_idx + 1, 0)
 
 
-@pytest.mark.parametrize(("case", "reason"), TRACED)
-def test_traced_and_explained_once(case, reason):
+@pytest.mark.parametrize(("case", "reason"), CUT)
+def test_cut_and_explained(case, reason):
     run = compare(case)
-    (fallback,), (warning,) = run.report.fallbacks, run.warnings
-    assert fallback.location == marked_line(case)
-    assert warning.startswith(f"{fallback.location} {fallback.reason}")
-    assert run.report.traced_steps > 0 and sum(run.steps) == 12
+    assert marked_line(case) in [fallback.location for fallback in run.report.fallbacks]
+    assert run.report.pieced_steps > 0 and sum(run.steps) == 12
     with pytest.raises(RuntimeError, match=f"replay='require'.*{reason}"):
         fit(case, "require")
 
@@ -858,8 +856,14 @@ def test_traced_and_explained_once(case, reason):
 @pytest.mark.parametrize("case", EITHER)
 def test_same_result_on_either_path(case):
     run = compare(case)
-    assert bool(run.report.traced_steps) == bool(run.report.fallbacks)
-    assert len(run.warnings) == len(run.report.fallbacks)
+    assert bool(run.steps[1]) == bool(run.report.fallbacks)
+    assert run.report.traced_steps or not run.warnings
+
+
+@pytest.mark.parametrize("case", [*REPLAYED, *EITHER])
+def test_same_result_when_forced_into_pieces(case):
+    report = compare(case, callbacks=lambda: [InPieces()]).report
+    assert report.replayed_steps == 0 and report.pieced_steps > report.traced_steps
 
 
 def test_an_error_in_the_step_is_the_users_own():

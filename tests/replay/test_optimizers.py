@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import Counts, Net, assert_same, fit, loader, matches_cpu
+from harness import Counts, Net, Operators, assert_same, fit, loader, matches_cpu
 from torch import nn, optim
 
 pytestmark = pytest.mark.xla
@@ -90,3 +90,74 @@ def test_what_torch_refuses_is_still_refused():
 
     with pytest.raises(ValueError, match="less than 100"):
         fit(TooLong)
+
+
+class Lion(optim.Optimizer):
+    """As libraries write theirs: a count in Python, a closure, and factors that follow a schedule."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.01})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        with torch.enable_grad():
+            loss = closure()
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                state = self.state[parameter]
+                if not state:
+                    state.update(step=0, mean=torch.zeros_like(parameter))
+                state["step"] += 1
+                state["mean"].mul_(0.9).add_(parameter.grad, alpha=0.1)
+                self.apply(parameter, state["mean"], group["lr"] / (1 - 0.9 ** state["step"]))
+        return loss
+
+    def apply(self, parameter, mean, size):
+        parameter.addcdiv_(mean, mean.abs() + 0.1, value=-size)
+
+
+class Listed(Lion):
+    def apply(self, parameter, mean, size):
+        torch._foreach_mul_([parameter], 1 - size / 10)
+        torch._foreach_add_([parameter], [mean], alpha=-size)
+
+
+class Renamed(optim.AdamW):
+    pass
+
+
+class Shrinking(optim.Adam):
+    def step(self, closure=None):
+        loss = super().step(closure)
+        for parameter in self.param_groups[0]["params"]:
+            parameter.data.mul_(0.99)
+        return loss
+
+
+class Wrapping(optim.Optimizer):
+    def __init__(self, parameters):
+        self.inner = optim.Adam(parameters)
+        super().__init__(self.inner.param_groups, {})
+
+    def step(self, closure=None):
+        return self.inner.step(closure)
+
+
+def hooked(parameters):
+    optimizer = optim.Adam(parameters)
+    optimizer.register_step_post_hook(lambda *_: optimizer.param_groups[0]["params"][0].data.mul_(0.99) is None or None)
+    return optimizer
+
+
+@pytest.mark.parametrize("make", [Lion, Listed, Renamed, Shrinking, Wrapping, hooked])
+def test_any_optimizers_update_is_compiled_once(make):
+    class Own(Net):
+        def configure_optimizers(self):
+            optimizer = make(self.parameters())
+            return [optimizer], [{"scheduler": optim.lr_scheduler.ExponentialLR(optimizer, 0.9), "interval": "step"}]
+
+    counts, operators = Counts(), Operators(from_batch=8)
+    run = matches_cpu(Own, callbacks=lambda: [counts, operators])
+    assert (run.steps, run.report.notes, run.warnings) == ((12, 0), [], [])
+    assert sum(counts.per_step("compiles")[-5:]) == 0
+    assert not operators.names & {"sqrt", "addcdiv_", "abs", "_foreach_mul_"}

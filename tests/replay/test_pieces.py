@@ -10,7 +10,7 @@ import lightning as L
 import numpy as np
 import pytest
 import torch
-from harness import Counts, Evaluated, Net, assert_same, fit, loader, matches_cpu
+from harness import Counts, Evaluated, Net, Operators, assert_same, fit, loader, matches_cpu
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -222,18 +222,10 @@ def test_no_operator_of_a_piece_is_traced_again():
         def build(self):
             return nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Sequential(nn.Softplus(), nn.Linear(32, 4)))
 
-    class Profiling(L.Callback):
-        def on_train_batch_start(self, trainer, module, batch, batch_idx):
-            if batch_idx == 10:  # By now no more attempts are made to replay the step whole.
-                self.profile = torch.autograd.profiler.profile().__enter__()
-
-        def on_train_end(self, *_):
-            self.profile.__exit__(None, None, None)
-
     def operators(replay):
-        profiling = Profiling()
-        fit(Deeper, replay, callbacks=lambda: [profiling])
-        return {event.name.removeprefix("aten::") for event in profiling.profile.function_events}
+        seen = Operators(from_batch=10)  # By then no more attempts are made to replay the step whole.
+        fit(Deeper, replay, callbacks=lambda: [seen])
+        return seen.names
 
     of_the_step = {"tanh", "tanh_backward", "softplus", "softplus_backward", "linear", "sqrt"}
     assert operators(False) >= of_the_step and not operators(True) & of_the_step
@@ -321,6 +313,8 @@ STATEMENTS = [
     "self.seen.append(x.detach().sum())",
     "self.count += 1; y = y / self.count",
     "with torch.no_grad(): z = x.abs().mean()",
+    "torch._foreach_mul_([self.total], 0.9)",
+    "torch.aminmax(x.detach(), out=(self.total, torch.empty_like(self.total)))",
     "y = y.t().contiguous().t() * z",
 ]
 BREAKS = [

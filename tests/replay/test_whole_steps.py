@@ -12,7 +12,7 @@ from torch import distributions, nn
 from torch.nn import functional as F
 
 from sparkgap.core import locations
-from sparkgap.replay.capture import dynamo
+from sparkgap.replay.capture.dynamo.method import GuardedMethod
 from sparkgap.replay.capture.policy import Policy
 from sparkgap.report.record import Unreplayable
 
@@ -143,15 +143,16 @@ def test_a_distribution_still_refuses_bad_values(name, step, words, tmp_path):
 
 def captured(function, *args):
     """Call a function through Dynamo on the CPU."""
-    method = dynamo.GuardedMethod(lambda graph, inputs: graph.forward, Policy(), [])
+    method = GuardedMethod(lambda graph, inputs: graph.forward, Policy(), [])
     return method.compile_and_run(function, "__call__", args, {})
 
 
 def test_dynamo_leaves_the_checks_of_distributions_on():
     in_new_process("""
         import pytest, torch
-        from sparkgap.replay.capture import dynamo, policy
-        dynamo.GuardedMethod(lambda graph, inputs: graph.forward, policy.Policy(), [])
+        from sparkgap.replay.capture import policy
+        from sparkgap.replay.capture.dynamo.method import GuardedMethod
+        GuardedMethod(lambda graph, inputs: graph.forward, policy.Policy(), [])
         with pytest.raises(ValueError):
             torch.distributions.Normal(0.0, -1.0)
     """)

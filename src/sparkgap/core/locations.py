@@ -12,7 +12,8 @@ import torch
 Frame = tuple[str, int | None]
 
 _GENERATED = ("<frozen", "<eval_with_key")
-_MACHINERY = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
+OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_MACHINERY = (os.path.dirname(torch.__file__) + os.sep, OURS)
 _LIBRARIES = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")})
 _PACKAGE_FOLDERS = tuple(f"{os.sep}{name}{os.sep}" for name in ("site-packages", "dist-packages"))
 
@@ -51,7 +52,7 @@ def caller(framework: tuple[str, ...]) -> str | None:
         file = frame.f_code.co_filename
         if file.startswith(framework):
             break
-        if library and file.startswith(_MACHINERY[1]):  # sparkgap itself called the library.
+        if library and file.startswith(OURS):  # sparkgap itself called the library.
             return None
         if not file.startswith((*_MACHINERY, *_GENERATED)):
             if not _is_installed(file):
@@ -63,7 +64,7 @@ def caller(framework: tuple[str, ...]) -> str | None:
 
 def library_below(frames: Iterable[Frame]) -> tuple[str, str] | None:
     """The package and the line at which a stack ends, unless that is the user's own code."""
-    file, line = [frame for frame in frames if not frame[0].startswith((_MACHINERY[1], *_GENERATED))][-1]
+    file, line = [frame for frame in frames if not frame[0].startswith((OURS, *_GENERATED))][-1]
     if not _is_installed(file):
         return None
     folder = next(each for each in (*_PACKAGE_FOLDERS, *_LIBRARIES) if each in file)

@@ -96,6 +96,24 @@ def step_extension(optimizer: Optimizer) -> Callable[..., Any] | None:
     return None
 
 
+def gathers_as(subclass: Any, base: Any) -> bool:
+    """Whether torch's `step` finds the parameters and the state of a subclass as it does those of its base."""
+    return subclass._init_group is base._init_group
+
+
+def stepping_with(stock: Any, step: Callable[[Callable[..., Any]], Callable[..., Any]]) -> Callable[..., Any]:
+    """A class's `step` in which the update proper is `step(torch's own)`. Step hooks run if they do in `stock`."""
+    if not getattr(stock, "hooked", False):
+        return step(stock)
+    return Optimizer.profile_hook_step(step(stock.__wrapped__))
+
+
+def is_only_scheduled(optimizer: Optimizer) -> bool:
+    """Whether `optimizer.step` is its class's, within the wrapper by which a scheduler does `note_step`."""
+    step: Any = optimizer.step
+    return hasattr(step, "_wrapped_by_lr_sched") and step.__wrapped__ is type(optimizer).step
+
+
 def note_step(optimizer: Optimizer) -> None:
     """Tell schedulers that the optimizer has stepped."""
     optimizer._opt_called = True  # type: ignore[attr-defined]

@@ -16,7 +16,7 @@ class Session:
         self.mode = mode
         self.pieces = Pieces(engine, watch) if mode and engine.runs_programs else None
         self.metrics = HostMetrics(engine)
-        self.updater = Updater(engine, watch)
+        self.updater = Updater(engine, watch, self.pieces)
         self.interrupt = HeldInterrupt()
 
     def slower_path(self) -> Path:

@@ -2,21 +2,26 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from sparkgap.engines.base import ReplayEngine
+from sparkgap.replay.own_step import OwnStep
+from sparkgap.replay.pieces.runner import Pieces
 from sparkgap.replay.programs import Programs
-from sparkgap.replay.update.optimizers import Planner, Update, check_known
+from sparkgap.replay.update.optimizers import Planner, Update, check_known, check_ruled
 from sparkgap.report.record import Unreplayable
 from sparkgap.report.watch import Watch
 
 
 class Updater:
-    def __init__(self, engine: ReplayEngine, watch: Watch) -> None:
+    def __init__(self, engine: ReplayEngine, watch: Watch, pieces: Pieces | None) -> None:
         self.planner = Planner(engine)
         self._programs = Programs(engine, nullcontext, watch)
+        self._own_step = OwnStep(pieces, self._by_rule) if pieces else None
 
     def to_fuse(self, optimizer: Optimizer, learners: Sequence[Tensor]) -> Update | None:
         """Plan an update from gradients that `learners` are about to get. The present ones are dropped for it."""
@@ -35,24 +40,36 @@ class Updater:
 
     def step(self, optimizer: Optimizer, replay: bool, note: Callable[[Unreplayable], None]) -> bool:
         """Update from `.grad` by our rule, which a schedule cannot make compile again. Returns whether that applied."""
-        with_grad = {id(p) for group in optimizer.param_groups for p in group["params"] if p.grad is not None}
         try:
             check_known(optimizer)
-            self._programs.update(self.planner.plan(optimizer, with_grad), replay)
+            self._by_rule(optimizer, replay)
         except Unreplayable as cause:
-            with unfused(optimizer):
+            with self.own_step(optimizer, partial(note, cause)):
                 optimizer.step()
-            note(cause)
             return False
         return True
+
+    @contextmanager
+    def own_step(self, optimizer: Optimizer, note_traced: Callable[[], None] = lambda: None) -> Iterator[None]:
+        """For a block that calls `optimizer.step`."""
+        own = None if torch.is_anomaly_enabled() else self._own_step
+        with _unfused(optimizer), own.installed(optimizer) if own else nullcontext():
+            yield
+        if own is None or own.was_traced:
+            note_traced()
 
     def release(self) -> None:
         self.planner.release()
         self._programs.release()
 
+    def _by_rule(self, optimizer: Optimizer, replay: bool = True) -> None:
+        check_ruled(optimizer)
+        with_grad = {id(p) for group in optimizer.param_groups for p in group["params"] if p.grad is not None}
+        self._programs.update(self.planner.plan(optimizer, with_grad), replay)
+
 
 @contextmanager
-def unfused(optimizer: Optimizer) -> Iterator[None]:
+def _unfused(optimizer: Optimizer) -> Iterator[None]:
     """Step with the plain implementation: XLA has no fused kernels, and fuses the plain operations by itself."""
     groups = [group for group in getattr(optimizer, "param_groups", ()) if group.get("fused")]
     for group in groups:

@@ -13,7 +13,6 @@ from torch.optim import Optimizer
 from sparkgap.core import torch_private
 from sparkgap.core.trees import tensors_in
 from sparkgap.replay.session import Session
-from sparkgap.replay.updater import unfused
 
 
 class FabricSteps:
@@ -85,7 +84,7 @@ class FabricSteps:
             self.session.interrupt.hold()
         try:
             if has_closure:
-                with unfused(optimizer):
+                with self.session.updater.own_step(optimizer):
                     result = stock()
             else:
                 self.session.updater.step(optimizer, replay=bool(self.session.pieces), note=lambda _: None)

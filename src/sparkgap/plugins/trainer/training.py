@@ -28,7 +28,6 @@ from sparkgap.replay.session import Session
 from sparkgap.replay.step import Intent
 from sparkgap.replay.update.clipping import Clipping
 from sparkgap.replay.update.optimizers import check_known
-from sparkgap.replay.updater import unfused
 from sparkgap.report.record import Unreplayable
 from sparkgap.report.watch import Path
 
@@ -96,19 +95,21 @@ class TrainingStep(ModuleStep):
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], stock: Stock, options: Any) -> Any:
         if not self._module.automatic_optimization and (pieces := self._pieces()):
             closure = partial(pieces.call, closure)
-        try:
-            check_known(optimizer)
-            if hook := hooks.around_update(self._trainer):
-                raise Unreplayable("overrides optimizer_step", locations.definition(hook))
-        except Unreplayable as cause:
-            self._note_update(cause)
-        else:
-            if not options:
-                return self._step_known(optimizer, closure)
-        with unfused(optimizer):
+        cause = self._against_rule(optimizer)
+        if not cause and not options:
+            return self._step_known(optimizer, closure)
+        with self._updater.own_step(optimizer, lambda: self._note_update(cause) if cause else None):
             loss = stock(optimizer, then(closure, self._interrupt.hold), **options)
         self._end_traced()
         return loss
+
+    def _against_rule(self, optimizer: Optimizer) -> Unreplayable | None:
+        try:
+            check_known(optimizer)
+        except Unreplayable as cause:
+            return cause.fresh()
+        hook = hooks.around_update(self._trainer)
+        return Unreplayable("overrides optimizer_step", locations.definition(hook)) if hook else None
 
     def _step_known(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
         stoppable = closures.Stoppable(self._trainer, closure)

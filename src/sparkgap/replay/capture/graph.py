@@ -10,22 +10,9 @@ from torch import Tensor, fx
 from sparkgap.core.torch_private import storage_id
 from sparkgap.core.trees import tensors_in
 from sparkgap.engines.base import HostRoundTrip, ReplayEngine
-from sparkgap.replay.capture import dynamo, nodes
+from sparkgap.replay.capture import dynamo, nodes, numbers
 from sparkgap.replay.capture.dynamo import example, node_location
 from sparkgap.report.record import Unreplayable
-
-_SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
-
-# Operations that give the same result for a Python number and for a 0-d tensor of it.
-_ARITHMETIC = ("add", "sub", "mul", "div", "lerp", "clamp", "clamp_min", "clamp_max", "lt", "le", "gt", "ge")
-_TAKES_TENSOR_FOR_NUMBER = {
-    *_ARITHMETIC,
-    *(f"{name}_" for name in _ARITHMETIC),
-    *(getattr(torch, name) for name in _ARITHMETIC),
-    *(getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "lt", "le", "gt", "ge")),
-    *(getattr(operator, name) for name in ("iadd", "isub", "imul", "itruediv")),
-}
-_MAKES_TENSOR = (torch.tensor, torch.as_tensor, torch.scalar_tensor)
 
 
 class StepGraph:
@@ -146,12 +133,12 @@ class _Split:
         tensors = tensors_in(value)
         from_device = any(source in self._on_device for source in node.all_input_nodes)
         if not from_device and not any(map(self._is_device, tensors)):
-            if node.all_input_nodes or tensors or isinstance(value, _SYMBOLS):
+            if node.all_input_nodes or tensors or isinstance(value, numbers.SYMBOLS):
                 if any(tensor.requires_grad for tensor in tensors):
                     raise Unreplayable("computes a gradient on the host", node_location(node))
                 self._on_host[node] = self.host.node_copy(node, self._on_host.__getitem__)
                 return
-        elif isinstance(value, _SYMBOLS):  # A size of a device tensor.
+        elif isinstance(value, numbers.SYMBOLS):  # A size of a device tensor.
             self._on_host[node] = _pin(value, node)
             return
         elif not all(map(self._is_device, tensors)) or self._writes_to_host(node):
@@ -166,7 +153,7 @@ class _Split:
         return node.target in (operator.setitem, "__setitem__") and node.args[0] not in self._on_device
 
     def _add_device_operation(self, node: fx.Node) -> None:
-        lifts = self._takes_tensor_for_number(node)
+        lifts = numbers.takes_tensor_for_number(node)
         crossed = False
 
         def argument(source: fx.Node) -> Any:
@@ -177,7 +164,7 @@ class _Split:
             if isinstance(value, Tensor):
                 convert: Callable[[Any], Tensor] = torch.clone  # The host part may change the tensor later on.
             elif isinstance(value, torch.SymInt | torch.SymFloat) and lifts:
-                convert = _as_tensor
+                convert = numbers.as_tensor
             elif value is None or tensors_in(value):
                 raise Unreplayable("passes host data to the device in a form that is not known", node_location(node))
             else:
@@ -186,10 +173,12 @@ class _Split:
             upload = self._new_input(self.host.call_function(convert, (self._on_host[source],)), requires_grad=False)
             return self.device.call_function(torch.clone, (upload,))
 
-        if lifts and node.target in _MAKES_TENSOR:
+        if lifts and node.target in numbers.MAKES_TENSOR:
             result = argument(node.all_input_nodes[0])
         else:
             result = self.device.node_copy(node, argument)
+            if lifts and crossed:
+                numbers.adapt(result)
             if dynamo.is_checkpoint(node):
                 _refuse_dead_checkpoint(node)
                 result.target = _checkpoint(self._engine)
@@ -197,19 +186,6 @@ class _Split:
             # A 0-d tensor takes part in type promotion where a Python number does not.
             result = self.device.call_method("to", (result, example(node).dtype))
         self._on_device[node] = result
-
-    def _takes_tensor_for_number(self, node: fx.Node) -> bool:
-        operands = [example(source) for source in node.all_input_nodes]
-        tensors = [value for value in (*operands, example(node)) if isinstance(value, Tensor)]
-        if any(tensor.dtype in (torch.float64, torch.complex128) for tensor in tensors):
-            return False
-        if node.target in _MAKES_TENSOR:
-            number = node.args[0] if node.args else None
-            is_number = isinstance(number, fx.Node) and isinstance(example(number), _SYMBOLS)
-            return is_number and not example(node).requires_grad
-        # torch.clamp takes two numbers or two tensors, and `alpha` must be a number.
-        mixes_kinds = any(isinstance(value, int | float) for value in (*node.args, *node.kwargs.values()))
-        return node.target in _TAKES_TENSOR_FOR_NUMBER and "alpha" not in node.kwargs and not mixes_kinds
 
     def _new_input(self, source: fx.Node, requires_grad: bool) -> fx.Node:
         self._inputs.append(source)
@@ -272,15 +248,11 @@ def _refuse_dead_checkpoint(node: fx.Node) -> None:
         )
 
 
-def _as_tensor(number: float) -> Tensor:
-    return torch.tensor(number, dtype=torch.int64 if isinstance(number, int) else torch.float32)
-
-
 def _pin(value: Any, node: fx.Node) -> Any:
     """Turn symbolic numbers into their present values, which makes Dynamo guard those values."""
     if isinstance(value, tuple | list):
         return tuple(_pin(item, node) for item in value)
-    if not isinstance(value, _SYMBOLS):
+    if not isinstance(value, numbers.SYMBOLS):
         return value
     if not value.node.has_hint():
         raise Unreplayable("uses a computed number where the program needs a constant", node_location(node))

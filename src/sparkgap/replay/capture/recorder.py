@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from sparkgap.engines.base import ReplayEngine
 from sparkgap.replay.capture import effects, shapes
-from sparkgap.replay.capture.dynamo import MISS, GuardedMethod
+from sparkgap.replay.capture.dynamo.method import MISS, GuardedMethod
 from sparkgap.replay.capture.effects import Call
 from sparkgap.replay.capture.graph import StepGraph
 from sparkgap.replay.capture.policy import Policy

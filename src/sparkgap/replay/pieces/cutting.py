@@ -64,6 +64,7 @@ class _Cutter:
         self._inside: dict[fx.Node, fx.Node] = {}
         self._taken: dict[fx.Node, fx.Node] = {}
         self._arguments: list[fx.Node] = []
+        self._floats: dict[fx.Node, int] = {}
         self._assignments: list[fx.Node] = []
         """Each `tensor.data = value` waits for the end of the run, of which a model's worth would be as many."""
 
@@ -74,7 +75,9 @@ class _Cutter:
             if source in self._inside:
                 return self._inside[source]
             given = facts.of(source)
-            if given.holds == "host" or (given.holds == "number" and known.lifted_dtype):
+            if given.is_float and known.lifts:
+                return self._run.call_function(torch.clone, (self._float(source),))
+            if given.holds == "host" or (given.holds == "number" and known.lifts):
                 # A host tensor may change before the run starts, and the run may change its copy on the device.
                 copy = torch.clone if given.holds == "host" else numbers.as_tensor
                 taken = self._take(self.outer.call_function(copy, (self._outside[source],)), Facts("host", "device"))
@@ -83,15 +86,24 @@ class _Cutter:
                 self._taken[source] = self._take(self._outside[source], Facts("host", given.holds, given.needs_grad))
             return self._taken[source]
 
-        if known.lifted_dtype and node.target in numbers.MAKES_TENSOR:
+        if known.lifts and node.target in numbers.MAKES_TENSOR:
             result = operand(node.all_input_nodes[0])
         else:
             result = self._run.node_copy(node, operand)
-        if known.lifted_dtype:  # A 0-d tensor takes part in type promotion where a Python number does not.
-            same_as = None if known.same_as is None else 0
-            result = self._run.call_method("to", (result, known.lifted_dtype))
-            facts.give(result, known._replace(lifted_dtype=None, same_as=same_as))
+        if known.lifts:
+            numbers.adapt(facts.give(result, known := known._replace(lifts=False)))
+            if known.dtype:  # A 0-d tensor takes part in type promotion where a Python number does not.
+                result = self._run.call_method("to", (result, known.dtype))
+                facts.give(result, known._replace(same_as=None if known.same_as is None else 0))
         self._inside[node] = result
+
+    def _float(self, source: fx.Node) -> fx.Node:
+        """An optimizer has some for each weight, so they all travel in one vector."""
+        if not self._floats:
+            self._vector = self._take(source, Facts("host", "device"))
+            self._vector_position = len(self._arguments) - 1
+        position = self._floats.setdefault(self._outside[source], len(self._floats))
+        return self._run.call_function(operator.getitem, (self._vector, position))
 
     def _take(self, argument: fx.Node, known: Facts) -> fx.Node:
         self._arguments.append(argument)
@@ -111,10 +123,12 @@ class _Cutter:
                 needed.update(node.all_input_nodes)
         results = [node for node in self._inside if node in needed and not _is_alias(node)]
         if not all(facts.of(node).is_view for node in self._inside):
+            if self._floats:
+                self._arguments[self._vector_position] = self.outer.call_function(numbers.as_vector, (*self._floats,))
             self._run.output([self._inside[node] for node in results])
             call = self.outer.call_function(_named(self._wrap(self._run)), tuple(self._arguments))
-            for position, node in enumerate(results):
-                self._outside[node] = self.outer.call_function(operator.getitem, (call, position))
+            for index, node in enumerate(results):
+                self._outside[node] = self.outer.call_function(operator.getitem, (call, index))
         for node in self._inside:
             if node in needed and (position := facts.of(node).same_as) is not None:
                 self._outside[node] = self._outside[node.all_input_nodes[position]]

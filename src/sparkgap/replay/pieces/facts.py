@@ -1,6 +1,7 @@
 """What cutting needs to know about each node. It is read once from Dynamo's stand-ins, and stays with the node."""
 
 import operator
+import re
 from collections.abc import Collection
 from typing import Any, Literal, NamedTuple
 
@@ -31,8 +32,10 @@ class Facts(NamedTuple):
     """Whether it depends on a size or an integer that has had several values."""
     is_several: bool = False
     """Whether the result is a tuple or a list."""
-    lifted_dtype: torch.dtype | None = None
-    """The result's dtype, if it takes its numbers as tensors."""
+    is_float: bool = False
+    lifts: bool = False
+    """Whether it takes its numbers as tensors."""
+    dtype: torch.dtype | None = None
 
 
 def of(node: fx.Node) -> Facts:
@@ -48,7 +51,9 @@ def annotate(graph: fx.Graph, device: torch.device) -> None:
     sizes = sizes_of(graph)
     for node in graph.nodes:
         if node.op != "output" and _KEY not in node.meta:
-            give(node, _read(node, sizes, device)._replace(is_several=isinstance(example(node), tuple | list)))
+            value, known = example(node), _read(node, sizes, device)
+            is_several, is_float = isinstance(value, tuple | list), isinstance(value, torch.SymFloat)
+            give(node, known._replace(is_several=is_several, is_float=is_float, dtype=getattr(value, "dtype", None)))
 
 
 def sizes_of(graph: fx.Graph) -> set[Any]:
@@ -79,7 +84,7 @@ def _read(node: fx.Node, sizes: set[Any], device: torch.device) -> Facts:
         is_work = holds != "other" or any(each.holds in ("host", "number", "size") for each in given)
         return Facts("host" if is_work and not dynamo.is_opaque(node) else "between", holds, needs_grad)
     changing = [example(source) for source in sources if of(source).holds == "number"]
-    lifts = bool(changing) and numbers.takes_tensor_for_number(node) and isinstance(value, Tensor)
+    lifts = bool(changing) and numbers.takes_tensor_for_number(node)
     lifts = lifts and not any(isinstance(number, torch.SymBool) for number in changing)
     stays_apart = (
         holds in ("host", "number")
@@ -96,7 +101,7 @@ def _read(node: fx.Node, sizes: set[Any], device: torch.device) -> Facts:
     operands = [example(source) for source in sources]
     shapes = [tensor.shape for tensor in (*tensors, *tensors_in(operands))]
     is_changing = (bool(changing) and not lifts) or bool(dynamo.symbols_in(shapes))
-    facts = Facts("device", holds, needs_grad, is_changing=is_changing, lifted_dtype=value.dtype if lifts else None)
+    facts = Facts("device", holds, needs_grad, is_changing=is_changing, lifts=lifts)
     # A custom autograd function may return its operand, and yet has a backward pass of its own.
     if dynamo.has_subgraphs(node) or (node.target is operator.getitem and dynamo.has_subgraphs(sources[0])):
         return facts
@@ -105,4 +110,11 @@ def _read(node: fx.Node, sizes: set[Any], device: torch.device) -> Facts:
     if node.target is operator.getitem and not isinstance(operands[0], Tensor):
         return facts._replace(is_view=given[0].is_view)
     shared = set(map(storage_id, tensors)) & set(map(storage_id, tensors_in(operands)))
+    if shared and _writes(node):  # It returns the operands that it has changed.
+        return Facts("between", holds, needs_grad) if node.users else facts
     return facts._replace(is_view=bool(shared) or dynamo.is_detach(node))
+
+
+def _writes(node: fx.Node) -> bool:
+    name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+    return "out" in node.kwargs or bool(re.search(r"[^_]_(\.\w+)?$", name))

@@ -256,7 +256,8 @@ class _Variant:
     ) -> list[Tensor | None]:
         """The function behind a backward program. It takes the inputs, the saved tensors at `slots`, and gradients."""
         count = len(self._positions)
-        saved, turns = dict(zip(slots, tensors[count:], strict=False)), itertools.count()
+        saved: dict[int | None, Tensor] = dict(zip(slots, tensors[count:], strict=False))
+        turns = itertools.count()
         inputs = [tensor.detach() for tensor in tensors[:count]]
         for index in self._mutated:
             inputs[index] = inputs[index].clone()
@@ -265,7 +266,7 @@ class _Variant:
 
         def pack(tensor: Tensor) -> tuple[int, Tensor]:
             turn = next(turns)
-            return turn, saved[self._slots[turn]] if self._slots[turn] in saved else tensor.detach()
+            return turn, tensor.detach() if (given := saved.get(self._slots[turn])) is None else given
 
         def unpack(packed: tuple[int, Tensor]) -> Tensor:
             used.add(packed[0])

@@ -10,7 +10,7 @@ from torch import fx
 from sparkgap.core import locations
 from sparkgap.core.locations import Frame
 from sparkgap.engines.base import ReplayEngine
-from sparkgap.replay.capture import frames
+from sparkgap.replay.capture.dynamo import frames
 from sparkgap.replay.pieces import runs
 from sparkgap.report.record import Fallback, Unreplayable
 from sparkgap.report.watch import Watch
@@ -23,6 +23,8 @@ class Pieces:
         self.engine = engine
         self.first_compile: Fallback | None = None
         """Where the latest step first had to compile."""
+        self.launches = 0
+        """Of pieces, in the whole run."""
         self._watch = watch
         self._frames = frames.Frames(self, watch.framework)
         self._breaks: dict[Frame, Fallback] = {}
@@ -102,10 +104,12 @@ class Pieces:
 
     def start_piece(self, location: str | None) -> None:
         self._started += 1
+        self.launches += 1
         self._line = location
 
     def note_traced(self, cause: Unreplayable, is_whole_piece: bool = True) -> None:
         self._traced += is_whole_piece
+        self.launches -= is_whole_piece
         if location := cause.location or self._line:
             self._watch.note_break(Fallback(cause.reason, location, cause.remedy))
 

@@ -21,7 +21,7 @@ from sparkgap.report.record import Unreplayable
 
 _DTYPES = {torch.float32, torch.bfloat16, torch.float16}
 _dtype, _is_cpu = attrgetter("dtype"), attrgetter("is_cpu")
-_RULES: dict[type, type[Rule]] = {
+_RULES: dict[Any, type[Rule]] = {
     optim.Adadelta: elementwise.Adadelta,
     optim.Adafactor: matrices.Adafactor,
     optim.Adagrad: elementwise.Adagrad,
@@ -65,15 +65,27 @@ class Update:
         torch_private.note_step(self.optimizer)
 
 
+def ruled_class(optimizer: Optimizer) -> type[Optimizer] | None:
+    """The class of torch.optim, with a rule, that the optimizer has or extends."""
+    kind: Any = next((each for each in type(optimizer).__mro__ if each in _RULES), None)
+    return kind if kind and torch_private.gathers_as(type(optimizer), kind) else None
+
+
 def check_known(optimizer: Optimizer) -> None:
     """Raise Unreplayable unless `optimizer.step` does exactly what a rule does."""
+    check_ruled(optimizer)
+    extension = torch_private.step_extension(optimizer)
+    if extension is None and type(optimizer).zero_grad is not Optimizer.zero_grad:
+        extension = type(optimizer).zero_grad
+    if extension:
+        raise Unreplayable(f"extends {type(optimizer).__name__}'s step", locations.definition(extension))
+
+
+def check_ruled(optimizer: Optimizer) -> None:
+    """Raise Unreplayable unless a rule does what the `step` of the optimizer's class in torch.optim does."""
     name = type(optimizer).__name__
-    if type(optimizer) not in _RULES:
-        raise Unreplayable(
-            f"makes a {name}, and only the updates of torch.optim, but for LBFGS and SparseAdam, are replayed"
-        )
-    if extension := torch_private.step_extension(optimizer):
-        raise Unreplayable(f"hooks into {name}.step", locations.definition(extension))
+    if not ruled_class(optimizer):
+        raise Unreplayable(f"makes a {name}, whose step cannot be compiled")
     if any(group.get("differentiable") for group in optimizer.param_groups):
         raise Unreplayable(f"makes a {name} with differentiable=True")
 
@@ -128,7 +140,7 @@ class Planner:
         for index, (group, parameters) in enumerate(zip(optimizer.param_groups, by_group, strict=True)):
             if not parameters:
                 continue
-            rule = _RULES[type(optimizer)].of(group)
+            rule = _RULES[ruled_class(optimizer)].of(group)
             parts = self._gather_group(update, index, rule, parameters)
             # One row for the group, or else one for each part: two layouts, however the step counts drift apart.
             in_step = len({clock for _, _, clock in parts}) == 1

@@ -1,4 +1,4 @@
-"""Patches that have Dynamo capture code at which it would break. As in dynamo.py, they use its private names."""
+"""Patches that have Dynamo capture code at which it would break."""
 
 import dis
 import inspect
@@ -28,7 +28,8 @@ from torch._dynamo.variables import (
 from torch.distributions import Distribution, constraints
 from torch.distributions.utils import lazy_property
 
-from sparkgap.replay.capture import masks, nodes, stand_ins
+from sparkgap.replay.capture import masks, nodes
+from sparkgap.replay.capture.dynamo import example, stand_ins
 
 _EXAMPLE = "example_value"
 _VALIDATING = {
@@ -105,9 +106,6 @@ def _about_a_class(callee: Any, args: Any) -> Any:
 @contextmanager
 def _indexing_by_constants() -> Iterator[None]:
     stock = OutputGraph.create_proxy
-
-    def example(node: fx.Node) -> Any:
-        return node.meta.get(_EXAMPLE)
 
     def constant(graph: Any, on_host: torch.Tensor, like: torch.Tensor) -> fx.Proxy:
         proxy = stock(graph, "call_function", nodes.constant(on_host, like), (), {})

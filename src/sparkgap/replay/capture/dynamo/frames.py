@@ -1,4 +1,4 @@
-"""Let Dynamo compile whichever frames of a step it can, and cut them where it must. These are its private names.
+"""Let Dynamo compile whichever frames of a step it can, and cut them where it must.
 
 Dynamo compiles a frame up to a break, lets Python run the instruction there, and takes the rest for a new frame. A
 frame that it cannot cut, as within a loop, runs as Python, and the frames that it calls get their turn.
@@ -34,8 +34,9 @@ from torch._dynamo.types import ConvertFrameReturn
 from torch._dynamo.variables.base import VariableTracker
 from torch.nn.modules import module as _modules
 
+from sparkgap.core import locations
 from sparkgap.core.locations import Frame
-from sparkgap.replay.capture import dynamo, dynamo_rewrites, reasons
+from sparkgap.replay.capture.dynamo import reasons, rewrites, settings
 from sparkgap.report.record import Unreplayable
 
 MAX_VARIANTS = 12
@@ -47,10 +48,12 @@ _MAX_FOR_ALL_MODULES = 128
 _TORCH = os.path.dirname(torch.__file__)
 _STANDARD = os.path.dirname(os.__file__) + os.sep
 _LAYERS = os.path.join(_TORCH, "nn", "modules", "")
+_OPTIMIZERS = os.path.join(_TORCH, "optim", "")
 _ALWAYS_OUTSIDE = (
-    os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep,
+    locations.OURS,
     os.path.dirname(logging.__file__) + os.sep,
-    *(os.path.join(_TORCH, *path.split("/")) for path in ("autograd/__init__.py", "optim/", "utils/data/")),
+    *(os.path.join(_TORCH, *path.split("/")) for path in ("autograd/__init__.py", "utils/data/")),
+    _OPTIMIZERS,
     inspect.getfile(torchmetrics.Metric),
     inspect.getfile(torchmetrics.MetricCollection),
 )
@@ -101,7 +104,7 @@ class Frames:
         self._end: Any = None
         self._hooks = Hooks(guard_fail_fn=self._on_guard_failure)
         self._convert = convert_frame.convert_frame_assert(self._backend, one_graph=False)
-        dynamo_rewrites.keep_validation()
+        rewrites.keep_validation()
         self.call: Callable[..., Any] = OptimizeContext(self, nullcontext, first_ctx=True)(_enter)
         """Call the first argument with the others."""
 
@@ -116,6 +119,8 @@ class Frames:
         if code is _enter.__code__ or code.co_flags & _RESUMABLE or _is_pythons(code.co_filename):
             return ConvertFrameReturn()
         if code.co_filename.startswith(_TORCH) and "_dynamo" in code.co_filename:
+            return ConvertFrameReturn()
+        if code.co_filename.startswith(_OPTIMIZERS) and code.co_name == "wrapper":  # Around any optimizer's step.
             return ConvertFrameReturn()
         self._marked[id(code)] = code
         if code.co_filename.startswith(self._outside):
@@ -138,13 +143,14 @@ class Frames:
             return self._give_up(
                 history, here, f"{_OWN}depends on {name}, which keeps changing{_OWN}{_KEEP_STILL}{_OWN}"
             )
+        self._failed_guard = ""
         try:
             with self._client.compiling(), _compiling(history), self._intercepting():
                 result = self._convert(frame, cache_entry, self._hooks, frame_state)
         except Exception as error:  # Python then runs the frame, and raises the error if it is the user's own.
             return self._give_up(history, _frames(getattr(error, "real_stack", None)) or here, str(error))
         history.variants += 1
-        history.changes[dynamo.guarded_name(self._failed_guard)] += history.variants > 1
+        history.changes[reasons.guarded_name(self._failed_guard)] += history.variants > 1
         return result if result.guarded_code else self._give_up(history, here, _EXPECTED)
 
     def _give_up(self, history: _History, stack: list[Frame], message: str) -> ConvertFrameReturn:
@@ -169,7 +175,7 @@ class Frames:
         return self._client.compile(module, self._end)
 
     def _on_guard_failure(self, failure: Any) -> None:
-        self._failed_guard = failure.reason
+        self._failed_guard = self._failed_guard or failure.reason  # The variant that was used last comes first.
 
     @contextmanager
     def _intercepting(self) -> Iterator[None]:
@@ -185,9 +191,9 @@ class Frames:
             tx.push(_Unseen(source=AttrSource(owner.source, name)))
 
         def call(tx: Any, callee: Any, args: Any, kwargs: Any) -> None:
-            if dynamo.counts_list(tx, callee, args):
+            if settings.counts_list(tx, callee, args):
                 return None
-            target = dynamo.value_of(callee)
+            target = settings.value_of(callee)
             if isinstance(getattr(target, "__self__", None), random.Random):  # Dynamo would draw in float32.
                 raise Unsupported(f"Random.{target.__name__}")
             is_outside = any(file.startswith(self._outside) for file in _files_of(target))
@@ -202,7 +208,7 @@ class Frames:
             self._end = self._found(_frames(reason.user_stack), reason.reason) if reason.graph_break else None
             if self._end is not None:  # Dynamo calls no empty graph, which would hide when this break is passed.
                 output.create_node("call_function", _mark, (), {})
-            with dynamo.passing_strings_through():
+            with settings.passing_strings_through():
                 return stock_finish(output, tx, reason, *args, **kwargs)
 
         with (
@@ -217,8 +223,8 @@ class Frames:
 def _compiling(history: _History) -> Iterator[None]:
     with (
         convert_frame.compile_lock,
-        dynamo.compiling(),
-        dynamo_rewrites.assigning_data(),
+        settings.compiling(),
+        rewrites.assigning_data(),
         # It would compute NumPy's calls with torch, whose dtypes and results differ.
         torch._dynamo.config.patch(trace_numpy=False),
         mock.patch.object(pgo, "get_code_state", lambda: history.dynamic),
@@ -226,20 +232,23 @@ def _compiling(history: _History) -> Iterator[None]:
         yield
 
 
+def apart(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function as one that is never compiled, however it is called, and whose call is no news to the user."""
+    return torch.compiler.disable(function, reason=_EXPECTED)
+
+
 def can_compile() -> bool:
     """A frame's guards do not cover the hooks for all modules."""
     hooks = (_modules._global_forward_pre_hooks, _modules._global_forward_hooks)
     more = (_modules._global_backward_pre_hooks, _modules._global_backward_hooks)
-    return not (any(hooks) or any(more) or dynamo.is_switched_off())
+    return not (any(hooks) or any(more) or settings.is_switched_off())
 
 
 def _explain(message: str) -> Unreplayable:
-    if os.environ.get("DBG"):
-        print("DBG", message[:700])
     if _OWN in message:
         reason, remedy = message.split(_OWN)[1:3]
         return Unreplayable(reason, remedy=remedy)
-    return reasons.known(message) or Unreplayable("runs Python that cannot be compiled")
+    return reasons.of(message)
 
 
 def _enter(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -1,0 +1,232 @@
+"""Capture a method whole.
+
+Dynamo turns a method into a graph of tensor operations, guards every Python value that the method read, and
+generates code that repeats its Python side effects. A call whose guards hold may therefore reuse the graph.
+"""
+
+import itertools
+import types
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+import torch._dynamo
+from torch import fx
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
+from torch._dynamo.variables import ConstantVariable, LambdaVariable, UserFunctionVariable
+from torch._dynamo.variables.base import AttributeMutationNew, VariableTracker
+from torch._guards import TracingContext
+from torch.nn.modules import module as _modules
+
+from sparkgap.core.torch_private import storage_id
+from sparkgap.replay.capture import effects
+from sparkgap.replay.capture.dynamo import example, node_location, reasons, rewrites, settings
+from sparkgap.replay.capture.dynamo.settings import user_line, value_of
+from sparkgap.replay.capture.policy import Policy, StandIn
+from sparkgap.report.record import Unreplayable
+
+MISS = object()
+"""What a call returns, having done nothing, when no compiled variant's guards hold."""
+
+Compiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
+
+_serial = itertools.count()
+
+
+def _entry(self: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if not torch.compiler.is_compiling():
+        return MISS
+    # Dynamo does not guard the hooks for all modules unless it is made to read them.
+    _ = [*_modules._global_forward_pre_hooks, *_modules._global_forward_hooks]
+    _ = [*_modules._global_backward_pre_hooks, *_modules._global_backward_hooks]
+    result = getattr(self, name)(*args, **kwargs)
+    if isinstance(result.get("loss") if type(result) is dict else result, effects.Later) and torch.is_grad_enabled():
+        raise NotImplementedError("a result that comes later")
+    return result
+
+
+class GuardedMethod:
+    """The compiled variants of one method."""
+
+    def __init__(self, compiler: Compiler, policy: Policy, parameters: Sequence[str]) -> None:
+        """`parameters` are the names of the method's arguments."""
+        # Dynamo files variants under the code object, and what it learns about inputs under the code's name.
+        name = f"replayed_step_{next(_serial)}"
+        self._function = types.FunctionType(_entry.__code__.replace(co_name=name), globals(), name)
+        self._compiler = compiler
+        self._policy = policy
+        self._parameters = parameters
+        self._interception = _Interception(policy)
+        self._read_at: dict[str, str | None] = {}
+        self._failed_guard = ""
+        self.run: Callable[[Any, str, Sequence[Any], dict[str, Any]], Any] = torch._dynamo.run(self._function)
+        """Call a variant whose guards hold, or return MISS. Never compiles."""
+        weak = weakref.proxy(self)  # Dynamo keeps its callbacks for the life of the process.
+        rewrites.keep_validation()
+        self._compile = torch._dynamo.optimize(
+            lambda graph, inputs: weak._backend(graph, inputs),
+            nopython=True,
+            guard_fail_fn=lambda failure: weak._on_guard_failure(failure),
+            guard_export_fn=lambda guards: weak._on_guards(guards),
+        )(self._function)
+
+    def compile_and_run(self, owner: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Add a variant for the present state and call it. Raises Unreplayable before the method has any effect."""
+        try:
+            self._interception = _Interception(self._policy)
+            with settings.compiling(), rewrites.assigning_data(), self._interception.installed():
+                result = self._compile(owner, name, args, kwargs)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            raise _explain(error) from error
+        if result is MISS:
+            if settings.is_switched_off():
+                raise Unreplayable("runs with Dynamo switched off", remedy="Unset TORCHDYNAMO_DISABLE.")
+            raise Unreplayable("is skipped by Dynamo, as a function that keeps a generator or uses no tensor is")
+        return result
+
+    def last_change(self) -> tuple[str, str | None]:
+        """Name the Python value that caused the latest recompile, and the line that reads it."""
+        check = reasons.failed_check(self._failed_guard)
+        name = max((name for name in self._read_at if name in check and name != "self"), key=len, default=None)
+        described = name or check
+        for position, parameter in enumerate(self._parameters):
+            described = described.replace(f"args[{position}]", parameter)
+        return described, self._read_at.get(name or "")
+
+    def release(self) -> None:
+        torch._dynamo.reset_code(self._function.__code__)
+
+    def _backend(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        self._interception.check(graph)
+        return self._compiler(graph, inputs)
+
+    def _on_guard_failure(self, failure: Any) -> None:
+        self._failed_guard = failure.reason
+
+    def _on_guards(self, guards: Any) -> None:
+        self._read_at.update(
+            {reasons.as_written(g.name): user_line(g.user_stack) for g in guards if g.name and g.user_stack}
+        )
+
+
+class _Interception:
+    """Applies a policy while Dynamo traces one variant."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._grown: list[tuple[list[Any], str | None]] = []
+        self._before_update: set[fx.Node] | None = None
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        stock_load, stock_call = InstructionTranslatorBase._load_attr, InstructionTranslatorBase.call_function
+        stock_finish = OutputGraph.compile_subgraph
+
+        def load(tx: Any, attribute: Any) -> None:
+            owner, name = tx.stack[-1], getattr(attribute, "argval", attribute)  # torch 2.9 passes the instruction.
+            stand_in = self._growth(owner, name) or _located(self._policy.attribute, value_of(owner), name)
+            if stand_in is None:
+                return stock_load(tx, attribute)
+            tx.pop()
+            tx.push(LambdaVariable(lambda *args, **kwargs: self._inline(tx, stand_in, owner, name, args, kwargs)))
+
+        def call(tx: Any, callee: Any, args: Any, kwargs: Any) -> None:
+            if settings.counts_list(tx, callee, args):
+                return None
+            stand_in = _located(self._policy.call, value_of(callee))
+            if stand_in is None:
+                return stock_call(tx, callee, args, kwargs)
+            tx.push(self._inline(tx, stand_in, callee, "__call__", args, kwargs))
+
+        def finish(*args: Any, **kwargs: Any) -> Any:
+            with settings.passing_strings_through():
+                return stock_finish(*args, **kwargs)
+
+        with (
+            mock.patch.object(OutputGraph, "compile_subgraph", finish),
+            mock.patch.object(InstructionTranslatorBase, "_load_attr", load),
+            mock.patch.object(InstructionTranslatorBase, "call_function", call),
+        ):
+            yield
+
+    def check(self, module: fx.GraphModule) -> None:
+        """Refuse a step that could tell that calls were put off."""
+        changes = InstructionTranslator.current_tx().output.side_effects
+        for grown, location in self._grown:
+            if id(grown) in changes.id_to_variable:
+                raise Unreplayable(
+                    "appends to a list that the step also reads", location, "Read it in a hook, outside the step."
+                )
+        for variable in changes._get_modified_vars():
+            stored = [*changes.store_attr_mutations.get(variable, {}).values()]
+            is_queue = variable is changes.id_to_variable.get(id(effects.queue()))
+            if (
+                variable.source is not None
+                and not is_queue
+                and not isinstance(variable.mutation_type, AttributeMutationNew)
+            ):
+                stored.append(variable)
+            VariableTracker.visit(_refuse_later, stored)
+        assigned = {name for names in changes.store_attr_mutations.values() for name in names}
+        self._policy.check(lambda value: id(value) in changes.id_to_variable, assigned)
+        if self._before_update is not None:
+            _refuse_reading_weights(module, self._before_update)
+
+    def _growth(self, owner: Any, name: str) -> StandIn | None:
+        """Appending need not look at a list, so its length, which changes at every step, is not guarded."""
+        if name not in ("append", "extend") or owner.is_realized() or owner.peek_type() is not list:
+            return None
+        grown = owner.peek_value()
+        if (
+            grown is effects.queue()
+            or id(grown) in InstructionTranslator.current_tx().output.side_effects.id_to_variable
+        ):
+            return None
+        install_guard(owner.source.make_guard(GuardBuilder.TYPE_MATCH))
+        self._grown.append((grown, user_line(TracingContext.extract_stack())))
+        return effects.store_later
+
+    def _inline(self, tx: Any, stand_in: StandIn, owner: Any, name: str, args: Any, kwargs: Any) -> Any:
+        if stand_in is effects.update_later and self._before_update is None:
+            self._before_update = set(tx.output.graph.nodes)
+        # The name comes first, because Dynamo looks at, and so guards, the first argument of any call.
+        function: Any = stand_in
+        return UserFunctionVariable(function).call_function(tx, [ConstantVariable.create(name), owner, *args], kwargs)
+
+
+def _located(question: Callable[..., StandIn | None], *args: Any) -> StandIn | None:
+    try:
+        return question(*args)
+    except Unreplayable as cause:
+        cause.location = user_line(TracingContext.extract_stack())
+        raise
+
+
+def _refuse_later(variable: Any) -> None:
+    if variable.is_realized() and type(vars(variable).get("value")) is effects.Later:
+        raise Unreplayable("stores the result of a metric", remedy=reasons.LATER_REMEDY)
+
+
+def _refuse_reading_weights(module: fx.GraphModule, before_update: set[fx.Node]) -> None:
+    values = map(example, module.graph.find_nodes(op="placeholder"))
+    weights = {storage_id(v) for v in values if isinstance(v, torch.nn.Parameter) or getattr(v, "requires_grad", False)}
+    for node in module.graph.nodes:
+        values = map(example, () if node in before_update or node.op == "output" else node.all_input_nodes)
+        if any(isinstance(value, torch.Tensor) and storage_id(value) in weights for value in values):
+            raise Unreplayable(
+                "uses a weight after an optimizer's step", node_location(node), "Move that out of the step function."
+            )
+
+
+def _explain(error: BaseException) -> Unreplayable:
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, Unreplayable):
+            return cause.fresh()
+        cause = getattr(cause, "inner_exception", None) or cause.__cause__ or cause.__context__
+    return reasons.of(str(error), user_line(getattr(error, "real_stack", None)))

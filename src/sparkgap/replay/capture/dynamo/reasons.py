@@ -1,0 +1,62 @@
+"""Why Dynamo stops, in the user's terms."""
+
+import re
+
+from sparkgap.report.record import Unreplayable
+
+_READ_REMEDY = "Keep the value as a tensor; self.log takes tensors."
+LATER_REMEDY = "A replayed step can log it, return it or append it; for a loss, use torchmetrics.functional."
+_KNOWN = (
+    (r"a result that comes later|\bLater\b", "computes with the result of a metric", LATER_REMEDY),
+    (r"an object that holds tensors", "hands tensors to a later call within an object", "Pass them in a dictionary."),
+    (r"Tensor\.item\(\)|_local_scalar_dense", "reads a tensor with .item(), float() or the like", _READ_REMEDY),
+    (r"tolist|\.numpy\(\)", "copies a tensor to the host", _READ_REMEDY),
+    (
+        r"Data-dependent (branch|assert|jump)|generic_jump",
+        "branches on the value of a tensor",
+        "Use torch.where, or a mask.",
+    ),
+    (r"[Dd]ynamic shape operator", "makes a tensor whose shape depends on data", "Use a mask of fixed shape."),
+    (r"builtin operator `print`", "calls print()", "Print from a hook such as on_train_batch_end."),
+    (r"Observed exception", "raises an exception when it is read ahead of being run", ""),
+    (
+        r"Random\.\w+|RandomState",
+        "draws from the generator of `random` or NumPy",
+        "Draw with torch, or draw in on_train_batch_start and keep the number in an attribute.",
+    ),
+    (r"pack_padded_sequence", "packs sequences, whose lengths are data", "Pass the padded batch, and mask the result."),
+    (r"numpy|NumPy", "computes with NumPy", "Use torch, or compute it in a hook such as on_train_batch_start."),
+    (r"Tensor\.backward|autograd\.(grad|backward)", "runs a backward pass of its own", ""),
+    (r"intermediate hooks|register_hook|[Bb]ackward hooks|retain_grad", "asks to see a gradient", ""),
+    (r"requires_grad", "changes requires_grad", ""),
+    (r"[Dd]ata[- ]dependent", "needs the value of a tensor", ""),
+)
+
+
+def of(message: str, location: str | None = None) -> Unreplayable:
+    """`message` is Dynamo's."""
+    text = message.split("from user code")[0]
+    for sign, reason, remedy in _KNOWN:
+        if re.search(sign, text):
+            return Unreplayable(reason, location, remedy)
+    if callee := re.search(r"(?:the builtin|the function|trace method) `([\w.]*\w)", text):
+        return Unreplayable(f"calls {callee[1]}, which cannot be compiled", location)
+    return Unreplayable("runs Python that cannot be compiled", location)
+
+
+def failed_check(failure: str) -> str:
+    """The condition of a guard that has failed, as the user would write it."""
+    return as_written(re.sub(r"^\d+/\d+(_\d+)?: ", "", failure).split("  # ")[0].partition("\n")[0])
+
+
+def guarded_name(failure: str) -> str:
+    """The value that a failed guard checks."""
+    found = re.search(r"(?:not |tensor '|\w+\()?([A-Za-z_][\w.]*(?:\[[^\]]*\][\w.]*)*)", failed_check(failure))
+    return found[1] if found else "a Python value"
+
+
+def as_written(source: str) -> str:
+    """Write one of Dynamo's access paths as the user would."""
+    source = re.sub(r"\b[LG]\['(\w+)'\]", r"\1", source)
+    source = re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", source)
+    return re.sub(r"\b__import_\w+\.", "", source)

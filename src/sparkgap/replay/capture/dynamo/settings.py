@@ -1,0 +1,150 @@
+"""How Dynamo is set up for a compile, be it of a whole step or of a frame."""
+
+import functools
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+import torch._dynamo
+from torch._dynamo import guards
+from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.variables import ConstantVariable, TensorVariable
+from torch._dynamo.variables.dicts import ConstDictVariable
+from torch._dynamo.variables.functions import WrapperUserFunctionVariable
+from torch._dynamo.variables.lazy import LazyVariableTracker
+from torch._dynamo.variables.lists import BaseListVariable, ListVariable
+from torch._dynamo.variables.user_defined import UserDefinedObjectVariable
+from torch._guards import TracingContext
+
+from sparkgap.core import locations
+from sparkgap.replay.capture.dynamo import rewrites
+from sparkgap.report.record import Unreplayable
+
+_CONFIG = {
+    # Dynamo skips these guards for speed. Each would let a change go unnoticed.
+    "skip_nnmodule_hook_guards": False,
+    "skip_no_tensor_aliasing_guards_on_parameters": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "skip_guards_on_constant_func_defaults": False,
+    "use_recursive_dict_tags_for_guards": False,
+    "assume_dunder_attributes_remain_unchanged": False,
+    # These would swap in another random stream, drop an assertion, or hide a failure.
+    "use_numpy_random_stream": True,
+    "rewrite_assert_with_torch_assert": False,
+    "suppress_errors": False,
+    "capture_scalar_outputs": False,
+    "capture_dynamic_output_shape_ops": False,
+    # A Python number that changes becomes an input of the graph. Importing torch_xla turns that off.
+    "automatic_dynamic_shapes": True,
+    "specialize_float": False,
+    "allow_unspec_int_on_nn_module": True,
+    # Each engine's recurrent layers are ordinary operators.
+    "allow_rnn": True,
+    # Newer versions would rewrite the operators of optimizers into ones that only Inductor takes with a number.
+    **(
+        {"enable_dynamo_decompositions": False} if hasattr(torch._dynamo.config, "enable_dynamo_decompositions") else {}
+    ),
+    # The caller sets the limits.
+    "recompile_limit": 1000,
+    "accumulated_recompile_limit": 1000,
+    "record_runtime_overhead": False,
+    "run_gc_after_compile": False,
+}
+
+
+@contextmanager
+def compiling() -> Iterator[None]:
+    stock_call, stock_make = WrapperUserFunctionVariable.call_function, OutputGraph.__init__
+    stock_list, stock_by_id = ListVariable.call_method, guards.match_on_id_for_tensor
+
+    def call_wrapper(self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
+        # Dynamo looks through a cache and calls the function afresh. Libraries cache pure functions; users may not.
+        cached = self.wrapper_obj
+        if isinstance(cached, functools._lru_cache_wrapper) and locations.is_users(cached):
+            raise Unreplayable(
+                f"calls {cached.__name__}(), whose cache Dynamo would bypass",
+                user_line(TracingContext.extract_stack()),
+                "Compute the value once, outside the step.",
+            )
+        return stock_call(self, tx, *args, **kwargs)
+
+    def call_list(self: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+        # torch 2.14 unpacks `[*mapping]` without a guard on its keys.
+        if name == "extend" and len(args) == 1 and isinstance(args[0], ConstDictVariable):
+            args[0].unpack_var_sequence(tx)
+        return stock_list(self, tx, name, args, kwargs)
+
+    def make_graph(self: Any, *args: Any, one_graph: bool = False, **options: Any) -> None:
+        # Since torch 2.10 this flag overrides the two settings that make a read of a tensor a break.
+        stock_make(self, *args, **options)
+
+    disabled = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)  # Dynamo logs pages about each failure, which the report states in a line.
+    try:
+        with (
+            torch._dynamo.config.patch(_CONFIG),
+            warnings.catch_warnings(),
+            rewrites.rewriting(),
+            mock.patch.object(WrapperUserFunctionVariable, "call_function", call_wrapper),
+            mock.patch.object(OutputGraph, "__init__", make_graph),
+            mock.patch.object(ListVariable, "call_method", call_list),
+            # It would tokenize each source file, for the sake of a log line.
+            mock.patch("torch._dynamo.symbolic_convert.get_funcname", lambda *_: None),
+            # It would flush the processor's caches to time the guards, for the sake of another.
+            mock.patch("torch._dynamo.guards.profile_guard_manager", lambda *_: 0.0),
+            # It would write capturable=True into an optimizer's groups, and move its counts to the device.
+            mock.patch("torch._dynamo.variables.builder.OptimizerVariable", UserDefinedObjectVariable),
+            mock.patch("torch._dynamo.variables.builder.OptimizerSource", lambda source: source),
+            # It knows a key of a dictionary by its identity, and so too that key's gradient, which is always new.
+            mock.patch.object(guards, "match_on_id_for_tensor", lambda g: stock_by_id(g) and ".grad" not in g.name),
+        ):
+            warnings.filterwarnings("ignore", module=r"torch\._(dynamo|subclasses)")
+            yield
+    finally:
+        logging.disable(disabled)
+
+
+@contextmanager
+def passing_strings_through() -> Iterator[None]:
+    """Keep Dynamo from looking at, and so guarding, the strings that a step only returns or stores."""
+    stock_realize = LazyVariableTracker.realize_all
+
+    def realize(value: Any, cache: Any = None, **options: Any) -> Any:
+        is_unread = type(value) is LazyVariableTracker and not value.is_realized() and value.peek_type() is str
+        return value if is_unread else stock_realize(value, cache, **options)
+
+    with (
+        mock.patch.object(LazyVariableTracker, "realize_all", realize),
+        mock.patch.object(BaseListVariable, "is_python_constant", lambda _: False),
+        mock.patch.object(ConstDictVariable, "is_python_constant", lambda _: False),
+    ):
+        yield
+
+
+def value_of(variable: Any) -> Any:
+    """The object behind a variable whose attribute is read, or which is called. Either makes Dynamo guard it."""
+    variable = variable.realize()
+    return (
+        torch.Tensor if isinstance(variable, TensorVariable) else vars(variable).get("value", vars(variable).get("fn"))
+    )
+
+
+def is_switched_off() -> bool:
+    return os.environ.get("TORCHDYNAMO_DISABLE") == "1" or torch._dynamo.config.disable
+
+
+def counts_list(tx: Any, callee: Any, args: Any) -> bool:
+    """Answer `len` of a list. Dynamo would first ask whether the items are constants, and so guard each string."""
+    is_count = value_of(callee) is len and len(args) == 1 and type(args[0].realize()) is ListVariable
+    if is_count:
+        tx.push(ConstantVariable.create(len(args[0].items)))
+    return is_count
+
+
+def user_line(stack: Any) -> str | None:
+    return locations.innermost((frame.filename, frame.lineno) for frame in stack or ())
