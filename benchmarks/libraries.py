@@ -1,6 +1,6 @@
 """The time per step of the set-ups in tests/libraries on the JAX engine, against accelerator="cpu".
 
-Name set-ups to time only those. Each run has a process of its own, and the two sides take turns.
+Name set-ups to time only those. Each has a process of its own, in which the two sides take turns.
 """
 
 import argparse
@@ -38,13 +38,13 @@ def step_ms(name: str, side: str) -> float:
     return 1000 * median_step(times)
 
 
-def in_new_process(name: str, side: str) -> float:
+def in_new_process(name: str, runs: int) -> list[float]:
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, str(Path(__file__).resolve()), name, "--side", side]
+        command = [sys.executable, str(Path(__file__).resolve()), name, "--runs", str(runs), "--child"]
         child = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     if child.returncode:
-        sys.exit(f"{name} failed on {side}:\n{child.stderr}")
-    return float(child.stdout.split()[-1])
+        sys.exit(f"{name} failed:\n{child.stderr}")
+    return list(map(float, child.stdout.split()[-len(SIDES) :]))
 
 
 def main() -> None:
@@ -53,20 +53,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"from {', '.join(SETUPS)}")
     parser.add_argument("--runs", type=int, default=3, help="of each side, of which the median counts")
-    parser.add_argument("--side", choices=SIDES, help=argparse.SUPPRESS)
+    parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in SETUPS]:
         parser.error(f"{unknown[0]!r} is no set-up. Choose from {', '.join(SETUPS)}.")
     if arguments.runs < 1:
         parser.error(f"--runs {arguments.runs} is too few. Pass 1 or more.")
-    if arguments.side:
-        print(f"\n{step_ms(arguments.names[0], arguments.side)}")
+    if arguments.child:
+        runs = [[step_ms(arguments.names[0], side) for side in SIDES] for _ in range(arguments.runs)]
+        print("\n", *map(statistics.median, zip(*runs, strict=True)))
         return
     print(f"{'set-up':<22}{'cpu, ms':>10}{'jax, ms':>10}{'jax / cpu':>11}")
     ratios = []
     for name in arguments.names or SETUPS:
-        runs = [[in_new_process(name, side) for side in SIDES] for _ in range(arguments.runs)]
-        cpu, jax = map(statistics.median, zip(*runs, strict=True))
+        cpu, jax = in_new_process(name, arguments.runs)
         ratios.append(jax / cpu)
         print(f"{name:<22}{cpu:>10.2f}{jax:>10.2f}{ratios[-1]:>11.2f}", flush=True)
     print(f"{'geometric mean':<42}{statistics.geometric_mean(ratios):>11.2f}")

@@ -100,7 +100,8 @@ class Falling(Net):
 
 
 class OwnRMSprop(torch.optim.RMSprop):
-    pass
+    def step(self, closure):
+        return super().step(closure)
 
 
 class Other(Wide):
@@ -116,7 +117,7 @@ def test_what_would_be_slow_is_listed(judge):
     assert result.aliased_bytes == pytest.approx(plain.aliased_bytes, rel=0.1)
     assert result.flops == pytest.approx(plain.flops, rel=0.2)
     result = judge(other)
-    assert "RMSprop" in result.notes[0].reason and result.optimizer_bytes == result.parameter_bytes
+    assert "OwnRMSprop" in result.notes[0].reason and result.optimizer_bytes == result.parameter_bytes
     assert result.aliased_bytes >= 2 * 0.99 * result.parameter_bytes
     result = judge(Falling())
     assert result.fits and "bessel_j0" in result.cpu_operators[0] and "Runs on the CPU" in str(result)

@@ -37,9 +37,10 @@ def test_replayed_steps_have_the_result_of_one_cpu(model, options, flags):
 
 
 @pytest.mark.parametrize(("model", "options"), [(models.MLP, {"replay": False}), (models.GAN, {})])
-def test_traced_steps_have_it_too(model, options):
+def test_traced_steps_and_pieces_have_it_too(model, options):
     flags = {"limit_val_batches": 0} if model is models.GAN else {}
-    assert matches_one_cpu(model, {**FSDP, **options}, rows=99, **flags).steps == (0, 7)
+    run = matches_one_cpu(model, {**FSDP, **options}, rows=99, **flags)
+    assert (run.steps, run.report.pieced_steps) == ((0, 7), 0 if options else 7)
 
 
 def test_bf16_mixed():
@@ -54,9 +55,19 @@ class RMSprop(Net):
         return torch.optim.RMSprop(self.parameters(), eps=1e-3)
 
 
-class TracedUpdate(Net):
+class OwnUpdate(Net):
     def configure_optimizers(self):
-        return type("Own", (torch.optim.RMSprop,), {})(self.parameters(), eps=1e-3)
+        class Own(torch.optim.RMSprop):
+            def step(self, closure):
+                return super().step(closure)
+
+        return Own(self.parameters(), eps=1e-3)
+
+
+class Branching(Net):
+    def loss(self, batch):
+        hidden = self.net[:2](batch[0])
+        return F.cross_entropy(self.net[2](hidden), batch[1]) * (1 if hidden.max() > 0 else 2)
 
 
 @pytest.mark.parametrize(
@@ -66,7 +77,8 @@ class TracedUpdate(Net):
         (Net, FSDP, (0.25, 0.25, 0.25, 0.25)),
         (Net, {**FSDP, "replay": False}, (0.25, 0.25, 0.25, 0.25)),
         (RMSprop, FSDP, (0.25, 0.25, 0.25, 0.25)),
-        (TracedUpdate, FSDP, (0.25, 0.25, 0.25, 0.25)),
+        (OwnUpdate, FSDP, (0.25, 0.25, 0.25, 0.25)),
+        (Branching, FSDP, (0.25, 0.25, 0.25, 0.25)),
         (Net, TENSOR_PARALLEL, (0.5, 0.5, 0.5, 0.5)),
         (Net, {**TENSOR_PARALLEL, **FSDP}, (0.25, 0.25, 0.25, 0.5)),
     ],

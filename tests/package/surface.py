@@ -151,7 +151,8 @@ def _commands():
 
 
 def _arguments(command, parser):
-    yield f"{command} ()", [action.dest for action in parser._actions if not action.option_strings]
+    positional = [action for action in parser._actions if not action.option_strings]
+    yield f"{command} ()", [action.dest + f"={action.default}" * (action.nargs == "?") for action in positional]
     for action in parser._actions:
         if isinstance(action, argparse._SubParsersAction):
             yield f"{command} commands", sorted(action.choices)

@@ -63,7 +63,7 @@ def test_a_loop_gives_the_cpus_result(engine, on_xla, model, optimizer, accumula
     actual = trained(fabric, model, optimizer, accumulate=accumulate)
     assert {tensor.device.type for tensor in actual[1].values()} == {engine.device_type}
     assert_same(actual, trained(L.Fabric(accelerator="cpu"), model, optimizer, accumulate=accumulate), 5e-5)
-    assert fabric.strategy.report().traced_steps == 6 // accumulate
+    assert fabric.strategy.report().pieced_steps == 6 // accumulate
 
 
 def test_the_standalone_package(on_xla):

@@ -14,6 +14,8 @@ from harness import Counts, Evaluated, Net, Operators, assert_same, fit, loader,
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
+from torchmetrics import MeanMetric, MeanSquaredError, MetricCollection
+from torchmetrics.classification import MulticlassAccuracy, MulticlassF1Score
 
 import sparkgap.fabric
 
@@ -191,6 +193,24 @@ class Queue(Net):
 
 
 @kind
+class Measures(Manual):
+    def __init__(self):
+        super().__init__()
+        scores = {name: kind(4) for name, kind in (("right", MulticlassAccuracy), ("f1", MulticlassF1Score))}
+        self.scores, self.error, self.mean = MetricCollection(scores), MeanSquaredError(), MeanMetric()
+
+    def training_step(self, batch, batch_idx):
+        logits = self.net(batch[0])
+        loss = F.cross_entropy(logits, batch[1]) + self.error(logits, batch[0][:, :4].contiguous())
+        self.optimizers().zero_grad()
+        self.manual_backward(loss)
+        self.optimizers().step()
+        self.log_dict(self.scores(logits, batch[1]))
+        self.mean.update(loss.detach())
+        self.log("mean", self.mean, on_step=False, on_epoch=True)
+
+
+@kind
 class RecomputedAndMixed(Net):
     flags = {"precision": "bf16-mixed", "tolerance": 1e-2}
 
@@ -206,6 +226,7 @@ def test_in_pieces_with_the_cpus_result(case):
     run = matches_cpu(case, callbacks=lambda: [counts], **{"tolerance": 1e-4, **getattr(case, "flags", {})})
     report = run.report
     assert (report.pieced_steps, report.replayed_steps, report.traced_steps, run.warnings) == (12, 0, 0, [])
+    assert not report.cpu_operators
     assert sum(counts.per_step("compiles")[-5:]) == 0
 
 

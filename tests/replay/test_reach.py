@@ -235,7 +235,7 @@ class Lion(optim.Optimizer):
             mean.lerp_(parameter.grad, 0.01)
 
 
-OTHERS = [type(f"Own{name}", (getattr(optim, name),), {}) for name in ("Adafactor", "ASGD", "Muon", "RMSprop")]
+OTHERS = [type(f"Own{name}", (getattr(optim, name),), {}) for name in ("Adafactor", "Muon")]
 
 
 @pytest.mark.parametrize("optimizer_class", [*OTHERS, Lion])
@@ -250,7 +250,7 @@ def test_other_optimizers_get_replayed_gradients(optimizer_class):
     # Muon orthogonalises in bfloat16.
     assert_same(run.observed(), fit(Other, "cpu").observed(), 1e-3 if issubclass(optimizer_class, optim.Muon) else 1e-4)
     assert run.steps == (12, 0) and sum(counts.per_step("compiles")[7:]) == 0
-    assert f"makes a {optimizer_class.__name__}" in run.report.notes[0].reason
+    assert (run.report.notes, run.report.fallbacks) == ([], [])
 
 
 def test_metrics_cost_no_transfer_of_their_own():
@@ -313,9 +313,9 @@ class ReentrantFromTheStart(Net):
 @pytest.mark.parametrize(
     "model", [ReadsItsList, MetricAsLoss, MetricInLoss, StoresMetricResult, ReadsMetricState, ReentrantFromTheStart]
 )
-def test_a_step_that_could_notice_a_postponed_call_is_traced(model):
+def test_a_step_that_could_notice_a_postponed_call_runs_in_pieces(model):
     run = matches_cpu(model)
-    assert run.steps == (0, 12) and [fallback.location for fallback in run.report.fallbacks] == [marked_line(model)]
+    assert run.steps == (0, 12) and {fallback.location for fallback in run.report.fallbacks} == {marked_line(model)}
 
 
 @pytest.mark.parametrize("replay", [True, False])

@@ -1,7 +1,5 @@
 """`sparkgap.fabric.replay`, with Fabric and with plain PyTorch."""
 
-import re
-
 import lightning as L
 import pytest
 import torch
@@ -105,12 +103,12 @@ def test_replayed_with_the_cpus_result(on_xla, name):  # noqa: F811
 
 
 @pytest.mark.parametrize("name", ["reads_after_update", "reads_gradient", "sets_rate", "drops_gradient", "two_passes"])
-def test_traced_with_the_cpus_result(on_xla, name):  # noqa: F811
+def test_in_pieces_with_the_cpus_result(on_xla, name):  # noqa: F811
     expected = Loop(L.Fabric(accelerator="cpu")).run(name, 4)
     loop = Loop(on_xla())
-    with pytest.warns(UserWarning, match=f"{re.escape(marked_line(getattr(Loop, name)))}.*so {name} is traced"):
-        assert_same(loop.run(name, 4), expected, 1e-4)
-    assert (loop.report.replayed_steps, loop.report.traced_steps) == (0, 4)
+    assert_same(loop.run(name, 4), expected, 1e-4)
+    assert marked_line(getattr(Loop, name)) in [fallback.location for fallback in loop.report.fallbacks]
+    assert (loop.report.replayed_steps, loop.report.pieced_steps) == (0, 4)
 
 
 @pytest.mark.parametrize(
@@ -170,10 +168,18 @@ def test_only_a_function_can_be_replayed():
 
 
 def test_a_traced_update_is_reported_once(on_xla, caplog):  # noqa: F811
-    loop = Loop(on_xla(), type("RMSpropOfOurs", (torch.optim.RMSprop,), {}))
+    class Reading(torch.optim.Optimizer):
+        def __init__(self, parameters, lr):
+            super().__init__(parameters, {"lr": lr})
+
+        def step(self, closure=None):
+            for parameter in self.param_groups[0]["params"]:
+                parameter.data.sub_(parameter.grad, alpha=0.01 / (1 + parameter.grad.norm().item()))
+
+    loop = Loop(on_xla(), Reading)
     loop.run("zero_first", 3)
     (note,) = loop.report.notes
-    assert "makes a RMSprop" in note.reason and note.location.startswith(f"{__file__}:")
+    assert "makes a Reading" in note.reason and note.location.startswith(f"{__file__}:")
     assert sum("update is traced" in record.getMessage() for record in set(caplog.records)) == 1
 
 

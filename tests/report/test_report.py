@@ -94,17 +94,17 @@ def test_a_slow_loader_gets_one_line_at_the_end(monkeypatch, caplog):
     assert "waiting for data. Give the DataLoader more workers" in verdict
 
 
-def test_costly_tracing_gets_one_line_at_the_end(monkeypatch, caplog):
-    class Traced(Net):
+def test_costly_breaks_get_one_line_at_the_end(monkeypatch, caplog):
+    class Cut(Net):
         def training_step(self, batch, batch_idx):
-            return self.loss(batch) * torch.histc(batch[0]).max()
+            return self.loss(batch) * torch.histc(batch[0]).max()  # here
 
     monkeypatch.setattr(watch, "_COSTLY_SECONDS", 0)
     monkeypatch.setattr(watch, "_COSTLY_SHARE", 0)
     monkeypatch.setattr(watch.Watch, "end_fetch", lambda self: None)
-    fit(Traced, limit_train_batches=3)
+    fit(Cut, limit_train_batches=3)
     (verdict,) = verdicts(caplog)
-    assert "steps that could not be replayed (aten::histc ran on the CPU)" in verdict
+    assert f"between the pieces of steps, most at {marked_line(Cut)} (aten::histc ran on the CPU)" in verdict
 
 
 @pytest.mark.parametrize("replay", [True, False])

@@ -89,9 +89,9 @@ def test_after_an_exception_the_model_has_the_last_finished_step(hook, error, re
 @both
 def test_ctrl_c_halfway_through_an_update_waits_for_its_end(monkeypatch, replay):
     from sparkgap.backends.xla import XLABackend
-    from sparkgap.replay.update import rules
+    from sparkgap.replay.update import elementwise
 
-    owner, name = (type(XLABackend().start(0)), "fill") if replay else (rules, "_store")
+    owner, name = (type(XLABackend().start(0)), "fill") if replay else (elementwise, "store")
     original, fitter, sent = getattr(owner, name), trainer(replay), []
 
     def interrupted(*args):

@@ -1,11 +1,11 @@
-"""Keep torchmetrics' own metrics on the host while replayed steps feed them.
+"""Keep torchmetrics' own metrics on the host while steps feed them.
 
 They check their inputs with operations of data-dependent shape, each of which would stop the device or compile anew.
 """
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch.nn import Module
@@ -26,6 +26,7 @@ class HostMetrics:
         self._engine = engine
         self._verdicts: dict[int, tuple[Module, bool]] = {}
         self._originals: list[tuple[Metric, dict[str, Any]]] = []
+        self._found: dict[int, list[Metric]] = {}
         self._depth = 0
 
     def takes(self, call: Call) -> bool:
@@ -39,6 +40,30 @@ class HostMetrics:
                 self._move(owner)
         return self._verdicts[id(owner)][1]
 
+    @contextmanager
+    def noticing(self, root: Any) -> Iterator[None]:
+        """For a step whose calls are not put off: each metric within `root` is judged as it is first fed."""
+        if id(root) not in self._found:
+            self._found[id(root)] = list({id(each): each for each in _outermost_metrics(root)}.values())
+        with ExitStack() as stack:
+            for metric in self._found[id(root)]:
+                if id(metric) not in self._verdicts and all(metric is not known for known, _ in self._originals):
+                    self._await_call(metric, stack.enter_context(ExitStack()))
+            yield
+
+    def _await_call(self, metric: Metric, patches: ExitStack) -> None:
+        def first_call(name: str) -> Callable[..., Any]:
+            def call(*args: Any, **kwargs: Any) -> Any:
+                patches.close()
+                self.takes(Call(metric, name, args, kwargs, None))
+                return getattr(metric, name)(*args, **kwargs)
+
+            return call
+
+        for name in ("forward", "update"):
+            patches.callback(_restore, vars(metric), name, vars(metric).get(name))
+            vars(metric)[name] = first_call(name)
+
     def make(self, call: Call) -> Any:
         with self._nested():
             return call.make()
@@ -48,6 +73,7 @@ class HostMetrics:
             vars(metric).update(methods)
         self._originals.clear()
         self._verdicts.clear()
+        self._found.clear()
 
     def _move(self, owner: Module) -> None:
         owner.cpu()
@@ -82,6 +108,21 @@ class HostMetrics:
             yield
         finally:
             self._depth -= 1
+
+
+def _outermost_metrics(root: Any) -> Iterator[Metric]:
+    """One metric may hold others, and then all move together."""
+    if isinstance(root, Metric):
+        yield root
+    elif isinstance(root, Module):
+        for child in root.children():
+            yield from _outermost_metrics(child)
+
+
+def _restore(attributes: dict[str, Any], name: str, value: Any) -> None:
+    del attributes[name]
+    if value is not None:
+        attributes[name] = value
 
 
 def _is_plain(owner: Module) -> bool:

@@ -118,7 +118,7 @@ class Step:
         return None if torch.is_anomaly_enabled() else self._session.pieces
 
     def _in_pieces(self, pieces: Pieces, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        with self._context():
+        with self._context(), self._session.metrics.noticing(self._owner):
             return pieces.call(getattr(self._owner, self._attribute), *args, **kwargs)
 
     def _intent(self, recording: Recording) -> Intent:
@@ -216,7 +216,8 @@ class Step:
         if self._has_named_shape:
             return
         first_compile = self._session.pieces.first_compile if self._session.pieces else None
-        if culprit := self._shapes.culprit(self._batches) or self._churn.culprit(arguments, first_compile):
+        culprit = self._shapes.culprit(self._batches)
+        if culprit := culprit or self._churn.culprit(arguments, self._recorder.restless, first_compile):
             self._has_named_shape = True
             culprit.reason += f". {self._churn.cost()}"
             self._report.notes.append(self._located(culprit))

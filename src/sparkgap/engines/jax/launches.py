@@ -16,10 +16,12 @@ from sparkgap.engines.jax.target import Executable
 from sparkgap.engines.jax.tensors import Value
 
 _PATIENCE = 3
+"""In steps. A launch that changes a tensor in place counts as one, since a step in pieces has many others."""
+_SHARE_OF_A_STEP = 1 / 8
 _executables: LRUCache[Any, Executable] = LRUCache(256)
-_on_host: list[tuple[int, weakref.ref[Value]]] = []
-"""Values whose array is still NumPy's, each with the count of launches at its upload."""
-_count = 0
+_on_host: list[tuple[float, weakref.ref[Value]]] = []
+"""Values whose array is still NumPy's, each with the count of steps at its upload."""
+_count = 0.0
 
 
 def has_work() -> bool:
@@ -40,7 +42,7 @@ def flush() -> None:
     vectors = [np.array(numbers, kind) for kind, numbers in work.numbers.items()]
     try:
         executable = _executable(work, live, origins, donated, vectors) if live else None
-        results = launch(executable, [*work.inputs, *vectors]) if executable else []
+        results = launch(executable, [*work.inputs, *vectors], bool(origins)) if executable else []
     except Exception as error:
         lost = error if isinstance(error, DeviceLost) else target.current.lost(error, [value.form for value in live])
         _settle(live, [DeviceLost(*lost.args)] * len(live), [value.form for value in live])
@@ -48,9 +50,9 @@ def flush() -> None:
     _settle(live, results, executable.forms if executable else [])
 
 
-def launch(executable: Executable, arguments: list[Array]) -> list[Array]:
+def launch(executable: Executable, arguments: list[Array], changes_storage: bool) -> list[Array]:
     global _count
-    _count += 1
+    _count += 1 if changes_storage else _SHARE_OF_A_STEP
     return executable(arguments)
 
 

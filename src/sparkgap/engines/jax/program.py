@@ -59,7 +59,7 @@ class Program:
         given = list(map(_array, values if arguments is None else map(values.__getitem__, arguments)))
         if self._plan.numbers:
             given.append(np.array(tape.draw(len(self._plan.numbers) // 2), tape.SEED))
-        results = map(Value, executable.forms, launches.launch(executable, given))
+        results = map(Value, executable.forms, launches.launch(executable, given, bool(changed)))
         for position in changed:
             storages[position].value = next(results)
         *outputs, extremes = [layout and tensors.new(next(results), layout) for layout in self._outputs]

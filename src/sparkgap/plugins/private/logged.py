@@ -22,6 +22,10 @@ def inside_hook(module: LightningModule, name: str) -> Iterator[None]:
         attributes["_current_fx_name"] = previous
 
 
+def present_hook(module: LightningModule) -> str | None:
+    return module._current_fx_name
+
+
 def log_again(trainer: Trainer, hook: str, name: str, value: Tensor, batch_size: int | None) -> bool:
     """Repeat a `self.log` call of a host scalar without its checks, which take longer than a small model's step.
 

@@ -55,6 +55,9 @@ class ModuleStep(Step):
         if torch.is_anomaly_enabled():
             raise Unreplayable("runs under detect_anomaly=True, which inspects each operation")
 
+    def _has_stock_log(self) -> bool:
+        return _has_stock(self._module, "log")
+
     def _is_log(self, call: Call) -> bool:
         return call.owner is self._module and call.name in _LOGGING
 
@@ -86,7 +89,7 @@ class ModuleStep(Step):
             isinstance(value, Tensor) and value.is_cpu and value.dim() == 0 and self._accepted.get(name) == options
         )
         if not (is_repeat and logged.log_again(self._trainer, self._hook, name, value, kwargs.get("batch_size"))):
-            self._module.log(name, value, **kwargs)
+            type(self._module).log(self._module, name, value, **kwargs)
             self._accepted[name] = options
 
     def _end_traced(self) -> None:

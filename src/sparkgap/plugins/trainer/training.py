@@ -21,8 +21,10 @@ from torch.optim import Optimizer
 from sparkgap.cluster.spec import Spec
 from sparkgap.core import locations
 from sparkgap.core.trees import tensors_in
+from sparkgap.replay.capture.dynamo import frames
 from sparkgap.replay.capture.effects import Call
 from sparkgap.replay.capture.recorder import Recording
+from sparkgap.replay.pieces.runner import Pieces
 from sparkgap.replay.programs import Objective, Outcome
 from sparkgap.replay.session import Session
 from sparkgap.replay.step import Intent
@@ -32,7 +34,7 @@ from sparkgap.report.record import Unreplayable
 from sparkgap.report.watch import Path
 
 from ..namespace import Trainer
-from ..private import closures, loops
+from ..private import closures, logged, loops
 from . import hooks
 from .late_log import LateLog
 from .module_steps import ModuleStep
@@ -47,6 +49,8 @@ class TrainingStep(ModuleStep):
         self._strategy_class = strategy_class
         self._updater, self._interrupt = session.updater, session.interrupt
         self._late_log = LateLog(trainer)
+        self._logs = Recording()
+        self._own_log = frames.apart(self._log_later)
         self._batch_is_counted = False
         self._replayed = False
         self._outcome: Outcome | None = None
@@ -188,6 +192,26 @@ class TrainingStep(ModuleStep):
             return False
         values = call.args[0].values() if type(call.args[0]) is dict else call.args[1:2]
         return bool(values) and all(isinstance(value, Tensor | float | int) for value in values)
+
+    def _in_pieces(self, pieces: Pieces, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if not self._has_stock_log():
+            return super()._in_pieces(pieces, args, kwargs)
+        vars(self._module)["log"] = self._own_log
+        try:
+            return super()._in_pieces(pieces, args, kwargs)
+        finally:
+            del vars(self._module)["log"]
+
+    def _log_later(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+        """`self.log` in a step in pieces. As in a whole step, the values are fetched together, when they are read."""
+        is_plain = isinstance(value, Tensor | float | int) and not args and not kwargs.get("enable_graph")
+        if not is_plain or logged.present_hook(self._module) != self._hook:
+            return type(self._module).log(self._module, name, value, *args, **kwargs)
+        value = value.detach().clone() if isinstance(value, Tensor) else value
+        self._logs.calls.append(Call(self._module, "log", (name, value), kwargs, None))
+        if not self._late_log.is_waiting:
+            self._late_log.postpone(partial(self._perform, self._logs))
+        return None
 
     def _trace(self, step: Callable[[], Any]) -> Any:
         self._late_log.flush()

@@ -180,7 +180,7 @@ class _Split:
             if lifts and crossed:
                 numbers.adapt(result)
             if dynamo.is_checkpoint(node):
-                _refuse_dead_checkpoint(node)
+                refuse_dead_checkpoint(node)
                 result.target = _checkpoint(self._engine)
         if crossed and isinstance(example(node), Tensor):
             # A 0-d tensor takes part in type promotion where a Python number does not.
@@ -237,7 +237,7 @@ def _checkpoint(engine: ReplayEngine) -> Callable[..., Any]:
     return checkpoint
 
 
-def _refuse_dead_checkpoint(node: fx.Node) -> None:
+def refuse_dead_checkpoint(node: fx.Node) -> None:
     """A reentrant region gets no gradients unless an argument needs one, but Dynamo adds its weights to those."""
     values = [
         value for value in map(example, node.all_input_nodes) if isinstance(value, Tensor) and value.requires_grad

@@ -9,6 +9,7 @@ from torch import Tensor, fx
 
 from sparkgap.engines.base import ReplayEngine
 from sparkgap.replay.capture import effects, shapes
+from sparkgap.replay.capture.dynamo import reasons
 from sparkgap.replay.capture.dynamo.method import MISS, GuardedMethod
 from sparkgap.replay.capture.effects import Call
 from sparkgap.replay.capture.graph import StepGraph
@@ -60,6 +61,8 @@ class Recorder:
     def __init__(
         self, owner: Any, name: str, parameters: Sequence[str], policy: Policy, engine: ReplayEngine, watch: Watch
     ) -> None:
+        self.restless: Unreplayable | None = None
+        """The Python value that has caused many variants, if one has."""
         self._owner = owner
         self._name = name
         self._new_method = lambda: GuardedMethod(self._split, policy, parameters)
@@ -107,7 +110,7 @@ class Recorder:
             raise Unreplayable(
                 f"depends on {name}, which has changed more than {MAX_VARIANTS} times",
                 location,
-                "Keep it in a tensor of fixed shape, or use it in a hook outside the step.",
+                reasons.KEEP_STILL,
             )
         # The last attempt waits a few steps, for start-up branches to be over.
         waits = variants.failures == MAX_FAILURES - 1 and variants.misses < 10
@@ -123,6 +126,8 @@ class Recorder:
         if variants.compiled:
             name, location = variants.method.last_change()
             self._watch.cause = f"a change of {name}" + (f", read at {location}" if location else "")
+            if variants.compiled > MAX_VARIANTS // 2:
+                self.restless = Unreplayable(f"depends on {name}, which keeps changing", location, reasons.KEEP_STILL)
         variants.compiled += 1
         return result
 

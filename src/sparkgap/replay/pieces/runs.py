@@ -8,14 +8,16 @@ from torch.nn import Module
 
 from sparkgap.engines.base import DeviceLost, HostRoundTrip
 from sparkgap.replay.capture import dynamo
-from sparkgap.replay.capture.graph import needs_host
+from sparkgap.replay.capture.graph import needs_host, refuse_dead_checkpoint
 from sparkgap.replay.pieces import cutting, facts, offsets
 from sparkgap.replay.pieces.piece import Piece, Shop
 from sparkgap.report.record import Unreplayable
 
 
 def in_pieces(module: fx.GraphModule, shop: Shop) -> Callable[..., Any]:
-    """A function that does what the graph does. Its nodes must still have Dynamo's stand-ins."""
+    """A function that does what the graph does. Its nodes must have Dynamo's stand-ins. Raises Unreplayable."""
+    for node in filter(dynamo.is_checkpoint, module.graph.nodes):
+        refuse_dead_checkpoint(node)
     offsets.take_as_inputs(module.graph, shop.engine.device)
     facts.annotate(module.graph, shop.engine.device)
     return _cut(module.graph, module, shop)

@@ -60,7 +60,6 @@ _ALWAYS_OUTSIDE = (
 _EXPECTED = "a call that is never compiled"
 _OWN = "\0"
 """Encloses a reason and a remedy of ours, which Dynamo passes on as text."""
-_KEEP_STILL = "Keep it in a tensor of fixed shape, or use it in a hook outside the step."
 _RESUMED = "torch_dynamo_resume_in"
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
@@ -127,7 +126,7 @@ class Frames:
             return ConvertFrameReturn(_FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
         owner = frame.f_locals.get("self")
         is_module = isinstance(owner, torch.nn.Module)
-        if trace_rules.check(code) and not (is_module and _has_layers(code, owner)):
+        if code not in self._histories and trace_rules.check(code) and not (is_module and _has_layers(code, owner)):
             return ConvertFrameReturn()
         histories = self._histories.setdefault(code, {})
         history = histories.setdefault(id(owner) if is_module else 0, _History())
@@ -140,14 +139,16 @@ class Frames:
         name, changes = max(history.changes.items(), key=lambda item: item[1], default=("the module", 0))
         total = sum(each.variants for each in histories.values())
         if changes == MAX_CHANGES or history.variants == MAX_VARIANTS or total >= _MAX_FOR_ALL_MODULES:
-            return self._give_up(
-                history, here, f"{_OWN}depends on {name}, which keeps changing{_OWN}{_KEEP_STILL}{_OWN}"
-            )
+            cause = Unreplayable(f"depends on {name}, which keeps changing", remedy=reasons.KEEP_STILL)
+            return self._give_up(history, here, _own(cause))
         self._failed_guard = ""
         try:
             with self._client.compiling(), _compiling(history), self._intercepting():
                 result = self._convert(frame, cache_entry, self._hooks, frame_state)
         except Exception as error:  # Python then runs the frame, and raises the error if it is the user's own.
+            if isinstance(inner := getattr(error, "inner_exception", None), Unreplayable) and inner.location:
+                file, _, line = inner.location.rpartition(":")
+                return self._give_up(history, [(file, int(line))], _own(inner))
             return self._give_up(history, _frames(getattr(error, "real_stack", None)) or here, str(error))
         history.variants += 1
         history.changes[reasons.guarded_name(self._failed_guard)] += history.variants > 1
@@ -202,7 +203,7 @@ class Frames:
             try:
                 return stock_call(tx, callee, args, kwargs)
             except Unreplayable as cause:
-                raise Unsupported(_OWN.join(["", cause.reason, cause.remedy, ""])) from None
+                raise Unsupported(_own(cause)) from None
 
         def finish(output: Any, tx: Any, reason: Any, *args: Any, **kwargs: Any) -> Any:
             self._end = self._found(_frames(reason.user_stack), reason.reason) if reason.graph_break else None
@@ -242,6 +243,10 @@ def can_compile() -> bool:
     hooks = (_modules._global_forward_pre_hooks, _modules._global_forward_hooks)
     more = (_modules._global_backward_pre_hooks, _modules._global_backward_hooks)
     return not (any(hooks) or any(more) or settings.is_switched_off())
+
+
+def _own(cause: Unreplayable) -> str:
+    return _OWN.join(["", cause.reason, cause.remedy, ""])
 
 
 def _explain(message: str) -> Unreplayable:

@@ -4,6 +4,7 @@ import re
 
 from sparkgap.report.record import Unreplayable
 
+KEEP_STILL = "Keep it in a tensor of fixed shape, or use it in a hook outside the step."
 _READ_REMEDY = "Keep the value as a tensor; self.log takes tensors."
 LATER_REMEDY = "A replayed step can log it, return it or append it; for a loss, use torchmetrics.functional."
 _KNOWN = (
