@@ -2,7 +2,7 @@
 
 import traceback
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,9 +17,21 @@ computed: Counter[str] = Counter()
 
 def compute(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
     """Give the CPU's result, or its error. Above autograd, gradients flow through the copies."""
+    return compute_with(lambda tensors: [tensor.cpu() for tensor in tensors], Tensor.to, operator, args, kwargs)
+
+
+def compute_with(
+    download: Callable[[list[Tensor]], list[Tensor]],
+    upload: Callable[[Tensor, Any], Tensor],
+    operator: Operator,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+) -> Any:
+    """The same below autograd, where an engine has shorter ways for the copies."""
     tensors = trees.tensors_in((args, kwargs))
     device = next((tensor.device for tensor in tensors if not tensor.is_cpu), kwargs.get("device"))
-    copies = {id(tensor): tensor.cpu() for tensor in tensors}
+    remote = [tensor for tensor in tensors if not tensor.is_cpu]
+    copies = {id(tensor): tensor for tensor in tensors} | dict(zip(map(id, remote), download(remote), strict=True))
     on_host = trees.map_tensors((args, kwargs), lambda tensor: copies[id(tensor)])
     options = on_host[1] | ({"device": torch.device("cpu")} if "device" in kwargs else {})
     kind = device.type if device else "cpu"
@@ -30,7 +42,7 @@ def compute(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
     for tensor in changed.values():
         value = copies[id(tensor)]
         (tensor if tensor.shape == value.shape else tensor.resize_(value.shape)).copy_(value)
-    return trees.map_tensors(result, lambda part: changed[id(part)] if id(part) in changed else part.to(device))
+    return trees.map_tensors(result, lambda part: changed[id(part)] if id(part) in changed else upload(part, device))
 
 
 def without_numbers(operands: Sequence[Any]) -> list[Any]:

@@ -117,7 +117,8 @@ class DeviceStrategy:
 
     @property
     def root_device(self) -> torch.device:
-        return self._topology.root_device
+        # Lightning asks at every batch, and the backend would look for its library each time.
+        return self._run.engine.device if self._run and self._run.session else self._topology.root_device
 
     @property
     def parallel_devices(self) -> Any:

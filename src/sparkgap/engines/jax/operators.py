@@ -14,7 +14,7 @@ from sparkgap.core import torch_operators, trees
 from sparkgap.core.torch_operators import Operator
 from sparkgap.engines import host
 from sparkgap.engines.base import HostRoundTrip
-from sparkgap.engines.jax import launches, planning, tape, target, transfers
+from sparkgap.engines.jax import launches, planning, tape, target, tensors, transfers
 from sparkgap.engines.jax.lowerings import DECOMPOSITIONS, RULES
 from sparkgap.engines.jax.tape import SEED, Plan
 from sparkgap.engines.lazy import domains
@@ -187,7 +187,18 @@ def on_host(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
     if tape.current.is_scratch:
         raise HostRoundTrip(operator.name())
     with transfers.unannounced():
-        return host.compute(operator, *planning.with_tensors_for_numbers(operator, args), **kwargs)
+        return host.compute_with(
+            _download, _upload, operator, planning.with_tensors_for_numbers(operator, args), kwargs
+        )
+
+
+def _download(sources: list[Tensor]) -> list[Tensor]:
+    return transfers.download(sources) if all(map(tensors.is_own, sources)) else [each.cpu() for each in sources]
+
+
+def _upload(result: Tensor, device: Any) -> Tensor:
+    is_plain = result.layout == torch.strided and result.is_contiguous() and result.dtype in _LIFTED_BELOW
+    return transfers.upload([result])[0] if is_plain and device == tensors.device() else result.to(device)
 
 
 def refuse_overlap(tensor: Tensor) -> None:

@@ -19,10 +19,11 @@ from torch.nn import Parameter
 from sparkgap.core import torch_private
 from sparkgap.core.torch_private import storage_id, version
 from sparkgap.core.trees import tensors_in
-from sparkgap.engines.base import DeviceLost, HostRoundTrip, ReplayEngine, TensorFunction
+from sparkgap.engines.base import DeviceLost, HostRoundTrip, MeshEngine, ReplayEngine, TensorFunction
 from sparkgap.engines.lazy import bounds
 from sparkgap.replay.capture import shapes
 from sparkgap.replay.capture.graph import needs_host
+from sparkgap.replay.pieces import aliases, bundles
 from sparkgap.report.record import Unreplayable
 
 MAX_VARIANTS = 16
@@ -135,7 +136,7 @@ class _Variant:
             self._draws, random_state = False, None
         outputs = results[: self._count]
         for index, copy in zip(self._copied, results[len(results) - len(self._copied) :], strict=True):
-            inputs[index] = _with_values(inputs[index], copy)
+            inputs[index] = aliases.with_values(inputs[index], copy)
         # A result would hold its own record. A detached one shares its memory and version, and holds nothing.
         saved = {index: results[index].detach() if index < self._count else results[index] for index in self._saved}
         versions = {index: version(tensor) for index, tensor in saved.items() if index < self._count}
@@ -164,8 +165,9 @@ class _Variant:
                 results = self._from_saved(given, backward, [*inputs, *map(saved.get, backward.saved), *incoming])
         if not torch_private.keeps_graph() and (backward.saved or backward.read):
             record.used.update(given)
-            record.saved = {index: saved[index] for index in saved.keys() - backward.saved}
-            record.inputs = None if len(record.used) == len(self.differentiable) else inputs
+            record.saved = {index: saved[index] for index in saved.keys() - (set(backward.saved) - self._bundles)}
+            if len(record.used) == len(self.differentiable):
+                record.inputs, record.saved = None, {}
         for index, result in zip(self._wanted, results, strict=True):
             found[index] = result
         return found
@@ -180,7 +182,7 @@ class _Variant:
         """Aliases for the record to hold. An input may yet be changed in place by a result, and so hold the record."""
         inputs = list(tensors)
         if self._others:
-            for index, alias in zip(self._others, _Aliases.apply(*(tensors[i] for i in self._others)), strict=True):
+            for index, alias in zip(self._others, aliases.of([tensors[i] for i in self._others]), strict=True):
                 inputs[index] = alias
         return inputs
 
@@ -224,9 +226,15 @@ class _Variant:
         kept = [tensor for tensor, _ in packed if self.differentiable]
         self._reads = [steady.get(storage_id(tensor)) for tensor in kept]
         results = {id(output): output for output in outputs}
-        results |= {id(t): t for t in kept if not t.is_cpu and storage_id(t) not in steady}
+        others = [t for t in kept if not t.is_cpu and storage_id(t) not in steady and id(t) not in results]
+        # On a mesh they may be split, each in its own way.
+        bundled, places = bundles.bundle([] if isinstance(self._engine, MeshEngine) else others)
+        self._places = [places.get(id(tensor)) for tensor in kept]
+        holders = [bundled[place.bundle] if place else t for t, place in zip(kept, self._places, strict=True)]
+        results |= {id(t): t for t in (*bundled.values(), *others) if id(t) not in places}
         indices = {key: index for index, key in enumerate(results)}
-        self._slots = [None if storage_id(tensor) in steady else indices.get(id(tensor)) for tensor in kept]
+        self._slots = [None if storage_id(tensor) in steady else indices.get(id(tensor)) for tensor in holders]
+        self._bundles = {indices[id(each)] for each in bundled.values()}
         self._saved = sorted({slot for slot in self._slots if slot is not None})
         return [*(result.detach() for result in results.values()), *copies]
 
@@ -266,7 +274,8 @@ class _Variant:
 
         def pack(tensor: Tensor) -> tuple[int, Tensor]:
             turn = next(turns)
-            return turn, tensor.detach() if (given := saved.get(self._slots[turn])) is None else given
+            given, place = saved.get(self._slots[turn]), self._places[turn]
+            return turn, tensor.detach() if given is None else place.within(given) if place else given
 
         def unpack(packed: tuple[int, Tensor]) -> Tensor:
             used.add(packed[0])
@@ -323,38 +332,6 @@ class _Launch(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         return None, None, *context.variant.gradients(context.record, grads)
-
-
-class _Aliases(torch.autograd.Function):
-    """Tensors with the memory, versions and gradients of the given ones, which do not hold those as a view would."""
-
-    @staticmethod
-    def forward(context: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
-        aliases = tuple([tensor.detach() for tensor in tensors])
-        context.set_materialize_grads(False)
-        context.mark_non_differentiable(*(a for a, t in zip(aliases, tensors, strict=True) if not t.requires_grad))
-        return aliases
-
-    @staticmethod
-    def backward(context: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        return grads
-
-
-class _WithValues(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, tensor: Tensor, values: Tensor) -> Tensor:
-        return values.detach()
-
-    @staticmethod
-    def backward(context: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None
-
-
-def _with_values(tensor: Tensor, values: Tensor) -> Tensor:
-    if not tensor.requires_grad:
-        return values
-    with torch.enable_grad():
-        return _WithValues.apply(tensor, values)
 
 
 @contextmanager
