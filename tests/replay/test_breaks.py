@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from harness import Counts, Net, fit, marked_line, matches_cpu
+from torch import nn
 from torch.utils.data import DataLoader
 
 pytestmark = pytest.mark.xla
@@ -42,6 +43,9 @@ def test_one_run_lists_all_breaks_with_the_dearest_first(tmp_path):
 
 def test_a_slice_of_random_size_is_named_within_ten_batches_and_compiles_nothing_else():
     class CutMix(Net):
+        def build(self):
+            return nn.Sequential(*(layer for _ in range(4) for layer in (nn.Linear(16, 16), nn.Tanh())))
+
         def training_step(self, batch, batch_idx):
             x = batch[0].clone()
             end = int(np.random.permutation(1)[0]) + batch_idx + 2  # here
@@ -52,7 +56,7 @@ def test_a_slice_of_random_size_is_named_within_ten_batches_and_compiles_nothing
     run = matches_cpu(CutMix, callbacks=lambda: [counts], limit_train_batches=10)
     (warning,) = run.warnings
     assert warning.startswith(marked_line(CutMix)) and re.search(r"again and again. Compiling takes [\d.]+ s", warning)
-    assert counts.per_step("compiles")[-4:] == [1] * 4
+    assert counts.per_step("compiles")[-4:] == [1] * 4  # A piece with the model would bring its backward pass too.
 
 
 def test_a_shape_within_an_object_is_named_within_ten_batches():

@@ -188,8 +188,19 @@ class Queue(Net):
         loss = loss + self.queue[:, start - 8 if start else 0 : start or 8].sum() * self.losses[start - 8]
         self.queue[:, start : start + 8] = self.follower(batch[0]).t()
         self.losses[start] = loss.detach() / 10
+        self.losses[start + 1] = start / 100
         self.pointer[0] = start + 8
         return loss
+
+
+@kind
+class MasksInALoop(Net):
+    def loss(self, batch):
+        x = batch[0]
+        for layer in self.net:
+            x = layer(x)
+            x = x - x[x[:, 0].argsort() < 5].mean()
+        return F.cross_entropy(x, batch[1])
 
 
 @kind
@@ -226,7 +237,7 @@ def test_in_pieces_with_the_cpus_result(case):
     run = matches_cpu(case, callbacks=lambda: [counts], **{"tolerance": 1e-4, **getattr(case, "flags", {})})
     report = run.report
     assert (report.pieced_steps, report.replayed_steps, report.traced_steps, run.warnings) == (12, 0, 0, [])
-    assert not report.cpu_operators
+    assert case is MasksInALoop or not report.cpu_operators
     assert sum(counts.per_step("compiles")[-5:]) == 0
 
 
@@ -250,6 +261,28 @@ def test_no_operator_of_a_piece_is_traced_again():
 
     of_the_step = {"tanh", "tanh_backward", "softplus", "softplus_backward", "linear", "sqrt"}
     assert operators(False) >= of_the_step and not operators(True) & of_the_step
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda rows: rows[:, 0].squeeze().dim() + rows.sum(),
+        lambda rows: rows.squeeze(0).dim() + rows.sum(),
+        lambda rows: (rows + torch.ones(2, 4, device=rows.device)).sum() * len(rows),
+        lambda rows: rows.max() if rows.numel() else rows.sum(),
+        lambda rows: sum(row.square().sum() for row in rows) + rows.sum(),
+        lambda rows: rows[1:].sum() / (len(rows) + 1) + rows.reshape(-1).shape[0],
+    ],
+)
+def test_nothing_is_assumed_of_a_shape_that_depends_on_data(use):
+    class Masked(Net):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.mask = (torch.arange(8) < (2, 2, 1, 2, 1)[batch_idx]).to(self.device)
+
+        def loss(self, batch):
+            return use(self.net(batch[0])[self.mask])
+
+    assert matches_cpu(Masked, limit_train_batches=5).report.pieced_steps == 5
 
 
 def test_evaluation_runs_in_pieces():

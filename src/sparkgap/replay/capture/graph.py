@@ -177,7 +177,7 @@ class _Split:
             result = argument(node.all_input_nodes[0])
         else:
             result = self.device.node_copy(node, argument)
-            if lifts and crossed:
+            if lifts and any(isinstance(example(each), numbers.SYMBOLS) for each in node.all_input_nodes):
                 numbers.adapt(result)
             if dynamo.is_checkpoint(node):
                 refuse_dead_checkpoint(node)

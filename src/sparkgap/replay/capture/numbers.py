@@ -21,6 +21,7 @@ _TAKES_TENSOR_FOR_NUMBER = {
     *(f"{name}_" for name in _ARITHMETIC),
     *(getattr(torch, name) for name in _ARITHMETIC),
     *(getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "lt", "le", "gt", "ge")),
+    *("fill_", "masked_fill", "masked_fill_", operator.eq, operator.ne),
     *(getattr(operator, name) for name in ("iadd", "isub", "imul", "itruediv")),
 }
 _SCALED = ("add", "sub", "addcmul", "addcdiv")
@@ -33,6 +34,10 @@ def takes_tensor_for_number(node: fx.Node) -> bool:
     operands = [example(source) for source in node.all_input_nodes]
     if any(tensor.dtype in (torch.float64, torch.complex128) for tensor in tensors_in((operands, example(node)))):
         return False
+    if node.target is operator.setitem:
+        subscripts: list[fx.Node] = []
+        fx.map_arg(node.args[1], subscripts.append)
+        return not any(isinstance(example(each), SYMBOLS) for each in subscripts)
     if name := _rewritten(node):
         # Nothing casts the results of a list back, and a tensor of factors would be taken for one factor.
         is_odd = any(not tensor.dim() or tensor.is_cpu for tensor in tensors_in(operands))
@@ -48,7 +53,9 @@ def takes_tensor_for_number(node: fx.Node) -> bool:
 
 def adapt(copy: fx.Node) -> None:
     """Finish the copy of a node that `takes_tensor_for_number`, which has been given such tensors."""
-    if name := _rewritten(copy):
+    if copy.target is operator.setitem:
+        copy.target = _assign
+    elif name := _rewritten(copy):
         function = _for_each if name.startswith(_FOR_EACH) else _scaled
         copy.op, copy.target, copy.args = "call_function", function, (name.removeprefix(_FOR_EACH), *copy.args)
 
@@ -72,6 +79,10 @@ def _rewritten(node: fx.Node) -> str | None:
     if name.startswith(_FOR_EACH):
         return name if family in (*_ARITHMETIC, *_SCALED) else None
     return name if family in _SCALED and node.kwargs else None
+
+
+def _assign(tensor: Tensor, index: Any, value: Any) -> None:
+    tensor[index] = value.to(tensor.dtype) if isinstance(value, Tensor) else value
 
 
 def _scaled(name: str, subject: Tensor, *operands: Any, **factor: Any) -> Tensor:

@@ -17,6 +17,8 @@ from sparkgap.replay.pieces.facts import Facts
 def take_as_inputs(graph: fx.Graph, device: torch.device) -> None:
     sizes = facts.sizes_of(graph)
     for node in list(graph.nodes):
+        if node.target in (torch.select, "select") and len(node.args) == 3 and type(node.args[1]) is int:
+            _as_subscript(node)
         if node.target not in (operator.getitem, operator.setitem):
             continue
         subject, index = node.args[:2]
@@ -41,9 +43,21 @@ def take_as_inputs(graph: fx.Graph, device: torch.device) -> None:
         result.meta = dict(node.meta)
         shapes = [each.shape for each in tensors_in([example(node), *map(example, node.all_input_nodes)])]
         needs_grad = function is _take and example(node).requires_grad
-        facts.give(result, Facts(needs_grad=needs_grad, is_changing=bool(dynamo.symbols_in(shapes))))
+        lifts = tensor.dtype != torch.float64 and any(
+            facts.is_number(example(each), sizes) for each in _nodes_in(node.args[2:])
+        )
+        facts.give(result, Facts(needs_grad=needs_grad, is_changing=bool(dynamo.symbols_in(shapes)), lifts=lifts))
         node.replace_all_uses_with(result)
         graph.erase_node(node)
+
+
+def _as_subscript(select: fx.Node) -> None:
+    """Dynamo writes `tensor[index]` so where the index changes."""
+    tensor: Any
+    dimension: Any
+    tensor, dimension, index = select.args
+    before = [slice(None)] * (dimension % example(tensor).dim())
+    select.op, select.target, select.args = "call_function", operator.getitem, (tensor, (*before, index))
 
 
 def _nodes_in(item: Any) -> list[fx.Node]:

@@ -17,6 +17,7 @@ from torch.autograd.graph import increment_version, saved_tensors_hooks
 from torch.nn import Parameter
 
 from sparkgap.core import torch_private
+from sparkgap.core.locations import Frame
 from sparkgap.core.torch_private import storage_id, version
 from sparkgap.core.trees import tensors_in
 from sparkgap.engines.base import DeviceLost, HostRoundTrip, MeshEngine, ReplayEngine, TensorFunction
@@ -24,7 +25,7 @@ from sparkgap.engines.lazy import bounds
 from sparkgap.replay.capture import shapes
 from sparkgap.replay.capture.graph import needs_host
 from sparkgap.replay.pieces import aliases, bundles
-from sparkgap.report.record import Unreplayable
+from sparkgap.report.record import Fallback, Unreplayable
 
 MAX_VARIANTS = 16
 
@@ -41,7 +42,11 @@ class Shop(Protocol):
 
     def start_piece(self, location: str | None) -> None: ...
 
-    def note_traced(self, cause: Unreplayable, is_whole_piece: bool = True) -> None: ...
+    def note_traced(self, cause: Unreplayable) -> None: ...
+
+    def found(self, stack: Sequence[Frame], cause: Unreplayable) -> Fallback: ...
+
+    def passed(self, cut: Fallback | None) -> None: ...
 
 
 class Piece:

@@ -80,6 +80,8 @@ class Pieces:
 
         return graph
 
+    # For the frames and the pieces
+
     def found(self, stack: Sequence[Frame], cause: Unreplayable) -> Fallback:
         # Dynamo meets a break again in each frame on the way to it.
         if stack[-1] not in self._breaks:
@@ -92,8 +94,6 @@ class Pieces:
         if cut:
             self._latest, self._since = cut, time.thread_time()
 
-    # For the frames and the pieces
-
     @contextmanager
     def compiling(self) -> Iterator[None]:
         self._settle()
@@ -103,13 +103,15 @@ class Pieces:
             yield
 
     def start_piece(self, location: str | None) -> None:
+        if self._since is not None:
+            self._stop_clock()
         self._started += 1
         self.launches += 1
         self._line = location
 
-    def note_traced(self, cause: Unreplayable, is_whole_piece: bool = True) -> None:
-        self._traced += is_whole_piece
-        self.launches -= is_whole_piece
+    def note_traced(self, cause: Unreplayable) -> None:
+        self._traced += 1
+        self.launches -= 1
         if location := cause.location or self._line:
             self._watch.note_break(Fallback(cause.reason, location, cause.remedy))
 

@@ -6,8 +6,10 @@ from typing import Any
 from torch import fx
 from torch.nn import Module
 
+from sparkgap.core.trees import tensors_in
 from sparkgap.engines.base import DeviceLost, HostRoundTrip
 from sparkgap.replay.capture import dynamo
+from sparkgap.replay.capture.dynamo import reasons
 from sparkgap.replay.capture.graph import needs_host, refuse_dead_checkpoint
 from sparkgap.replay.pieces import cutting, facts, offsets
 from sparkgap.replay.pieces.piece import Piece, Shop
@@ -20,7 +22,24 @@ def in_pieces(module: fx.GraphModule, shop: Shop) -> Callable[..., Any]:
         refuse_dead_checkpoint(node)
     offsets.take_as_inputs(module.graph, shop.engine.device)
     facts.annotate(module.graph, shop.engine.device)
+    for node in list(filter(dynamo.has_shape_from_data, module.graph.nodes)):
+        if tensors_in(dynamo.example(node))[0].device.type == shop.engine.device.type:
+            reason, remedy = reasons.SHAPE_FROM_DATA
+            _set_apart(node, Unreplayable(reason, remedy=remedy), shop)
     return _cut(module.graph, module, shop)
+
+
+def _set_apart(node: fx.Node, cause: Unreplayable | None, shop: Shop) -> None:
+    """Have an operation run between two pieces. With a cause, that counts as a break."""
+    facts.give(node, facts.of(node)._replace(place="between", is_view=False, same_as=None))
+    if cause and (stack := dynamo.node_stack(node)):
+        cut = shop.found(stack, cause)
+
+        def passed() -> None:
+            shop.passed(cut)
+
+        with node.graph.inserting_before(node):
+            facts.give(node.graph.call_function(passed), facts.Facts("between", "other"))
 
 
 def _cut(graph: fx.Graph, root: Module, shop: Shop) -> Callable[..., Any]:
@@ -51,9 +70,8 @@ class _Run:
         try:
             return self._piece(*args)
         except _Stuck as stuck:
-            if isinstance(stuck.__cause__, HostRoundTrip):
-                self._shop.note_traced(needs_host(stuck.__cause__, stuck.location), is_whole_piece=False)
-            facts.give(stuck.node, facts.of(stuck.node)._replace(place="between", is_view=False, same_as=None))
+            cause = stuck.__cause__
+            _set_apart(stuck.node, needs_host(cause, None) if isinstance(cause, HostRoundTrip) else None, self._shop)
             self._parts = _cut(self._module.graph, self._module, self._shop)
         except Unreplayable as cause:
             self._shop.note_traced(cause)

@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from sparkgap.core import locations
-from sparkgap.core.trees import leaves
+from sparkgap.core.trees import leaves, tensors_in
 
 
 def is_checkpoint(node: fx.Node) -> bool:
@@ -19,9 +19,45 @@ def example(node: fx.Node) -> Any:
     return node.meta.get("example_value")
 
 
+def node_stack(node: fx.Node) -> list[locations.Frame]:
+    return [
+        (file, int(line)) for file, line in re.findall(r'File "(.+?)", line (\d+)', node.meta.get("stack_trace") or "")
+    ]
+
+
 def node_location(node: fx.Node) -> str | None:
-    frames = re.findall(r'File "(.+?)", line (\d+)', node.meta.get("stack_trace") or "")
-    return locations.innermost((file, int(line)) for file, line in frames)
+    return locations.innermost(node_stack(node))
+
+
+def has_shape_from_data(node: fx.Node) -> bool:
+    """Whether this is the operation that finds such a shape, as indexing by a mask does."""
+    return bool(node.meta.get("unbacked_bindings")) and bool(tensors_in(example(node)))
+
+
+def guesses_shapes(module: fx.GraphModule) -> bool:
+    """Whether Dynamo has assumed anything of a shape that depends on data, such as that no size is 1."""
+    sources = list(filter(has_shape_from_data, module.graph.nodes))
+    if not sources:
+        return False
+    known = tensors_in(example(sources[0]))[0].fake_mode.shape_env  # type: ignore[attr-defined]
+    claims = [claim.expr for claims in known.deferred_runtime_asserts.values() for claim in claims]
+    if any(map(known.is_unbacked_symint, known.replacements)) or not all(map(_is_no_news, claims)):
+        return True
+    # Only `squeeze` lets a size decide how many dimensions there are.
+    squeezes = [node for node in module.graph.nodes if "squeeze" in re.split(r"[\W_]", str(node.target))]
+    unsure = [node for node in squeezes if not _drops_one_dimension(node)]
+    return any(map(known.is_unbacked_symint, symbols_in([example(node).shape for node in unsure])))
+
+
+def _drops_one_dimension(squeeze: fx.Node) -> bool:
+    names_one = (
+        any(type(each) is int for each in (*squeeze.args[1:2], *squeeze.kwargs.values())) and len(squeeze.args) < 3
+    )
+    return names_one and example(squeeze).dim() < example(squeeze.all_input_nodes[0]).dim()
+
+
+def _is_no_news(claim: Any) -> bool:
+    return bool(re.fullmatch(r"u\d+ >= 0|0 <= u\d+", str(claim)))
 
 
 def gives_other_memory(node: fx.Node) -> bool:

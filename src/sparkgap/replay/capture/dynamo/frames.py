@@ -11,7 +11,7 @@ import random
 import sys
 import types
 import weakref
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -32,10 +32,13 @@ from torch._dynamo.source import AttrSource, LocalSource
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.types import ConvertFrameReturn
 from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.variables.builder import VariableBuilder
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.nn.modules import module as _modules
 
 from sparkgap.core import locations
 from sparkgap.core.locations import Frame
+from sparkgap.replay.capture import dynamo
 from sparkgap.replay.capture.dynamo import reasons, rewrites, settings
 from sparkgap.report.record import Unreplayable
 
@@ -86,6 +89,8 @@ class _History:
     """How many of the variants each Python value has caused."""
     is_given_up: bool = False
     cut: Any = None
+    follows_masks: bool = True
+    """Whether a shape that depends on data stays within the graph, which spares a break in each calling frame."""
     dynamic: Any = field(default_factory=lambda: defaultdict(pgo.CodeState))
     """Which numbers and sizes have changed. Modules of one class differ in those, and yet each keeps its own."""
 
@@ -100,6 +105,7 @@ class Frames:
         self._histories: dict[types.CodeType, dict[int, _History]] = {}
         self._marked: dict[int, types.CodeType] = {}
         self._failed_guard = ""
+        self._has_met_mask = False
         self._end: Any = None
         self._hooks = Hooks(guard_fail_fn=self._on_guard_failure)
         self._convert = convert_frame.convert_frame_assert(self._backend, one_graph=False)
@@ -141,11 +147,14 @@ class Frames:
         if changes == MAX_CHANGES or history.variants == MAX_VARIANTS or total >= _MAX_FOR_ALL_MODULES:
             cause = Unreplayable(f"depends on {name}, which keeps changing", remedy=reasons.KEEP_STILL)
             return self._give_up(history, here, _own(cause))
-        self._failed_guard = ""
+        self._failed_guard, self._has_met_mask = "", False
         try:
             with self._client.compiling(), _compiling(history), self._intercepting():
                 result = self._convert(frame, cache_entry, self._hooks, frame_state)
         except Exception as error:  # Python then runs the frame, and raises the error if it is the user's own.
+            if history.follows_masks and self._has_met_mask:
+                history.follows_masks = False
+                return self(frame, cache_entry, frame_state)
             if isinstance(inner := getattr(error, "inner_exception", None), Unreplayable) and inner.location:
                 file, _, line = inner.location.rpartition(":")
                 return self._give_up(history, [(file, int(line))], _own(inner))
@@ -173,6 +182,8 @@ class Frames:
     def _backend(self, module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
         for node in module.graph.find_nodes(op="call_function", target=_mark):
             module.graph.erase_node(node)
+        if dynamo.guesses_shapes(module):
+            raise Unreplayable(_EXPECTED)
         return self._client.compile(module, self._end)
 
     def _on_guard_failure(self, failure: Any) -> None:
@@ -181,7 +192,8 @@ class Frames:
     @contextmanager
     def _intercepting(self) -> Iterator[None]:
         stock_load, stock_call = InstructionTranslatorBase._load_attr, InstructionTranslatorBase.call_function
-        stock_finish = OutputGraph.compile_subgraph
+        stock_finish, stock_unknown = OutputGraph.compile_subgraph, ShapeEnv.create_unbacked_symint
+        stock_wrap = VariableBuilder._wrap
 
         def load(tx: Any, attribute: Any) -> None:
             owner, name = tx.stack[-1], getattr(attribute, "argval", attribute)
@@ -212,7 +224,21 @@ class Frames:
             with settings.passing_strings_through():
                 return stock_finish(output, tx, reason, *args, **kwargs)
 
+        def wrap(builder: Any, value: Any) -> Any:
+            # A break amid `rows.append(...)` hands on the method, which is a new object each time.
+            is_handed_on = isinstance(builder.source, LocalSource) and isinstance(value, types.BuiltinMethodType)
+            if not is_handed_on or not isinstance(value.__self__, list | dict | set | deque | str):
+                return stock_wrap(builder, value)
+            builder.install_guards(GuardBuilder.TYPE_MATCH)
+            return _Unseen(source=builder.source)
+
+        def unknown_size(*args: Any, **kwargs: Any) -> Any:
+            self._has_met_mask = True
+            return stock_unknown(*args, **kwargs)
+
         with (
+            mock.patch.object(VariableBuilder, "_wrap", wrap),
+            mock.patch.object(ShapeEnv, "create_unbacked_symint", unknown_size),
             mock.patch.object(OutputGraph, "compile_subgraph", finish),
             mock.patch.object(InstructionTranslatorBase, "_load_attr", load),
             mock.patch.object(InstructionTranslatorBase, "call_function", call),
@@ -228,6 +254,7 @@ def _compiling(history: _History) -> Iterator[None]:
         rewrites.assigning_data(),
         # It would compute NumPy's calls with torch, whose dtypes and results differ.
         torch._dynamo.config.patch(trace_numpy=False),
+        torch._dynamo.config.patch(capture_dynamic_output_shape_ops=history.follows_masks),
         mock.patch.object(pgo, "get_code_state", lambda: history.dynamic),
     ):
         yield

@@ -5,6 +5,7 @@ import re
 from sparkgap.report.record import Unreplayable
 
 KEEP_STILL = "Keep it in a tensor of fixed shape, or use it in a hook outside the step."
+SHAPE_FROM_DATA = ("makes a tensor whose shape depends on data", "Use a mask of fixed shape.")
 _READ_REMEDY = "Keep the value as a tensor; self.log takes tensors."
 LATER_REMEDY = "A replayed step can log it, return it or append it; for a loss, use torchmetrics.functional."
 _KNOWN = (
@@ -17,7 +18,7 @@ _KNOWN = (
         "branches on the value of a tensor",
         "Use torch.where, or a mask.",
     ),
-    (r"[Dd]ynamic shape operator", "makes a tensor whose shape depends on data", "Use a mask of fixed shape."),
+    (r"[Dd]ynamic shape operator", *SHAPE_FROM_DATA),
     (r"builtin operator `print`", "calls print()", "Print from a hook such as on_train_batch_end."),
     (r"Observed exception", "raises an exception when it is read ahead of being run", ""),
     (
@@ -53,7 +54,7 @@ def failed_check(failure: str) -> str:
 def guarded_name(failure: str) -> str:
     """The value that a failed guard checks."""
     found = re.search(r"(?:not |tensor '|\w+\()?([A-Za-z_][\w.]*(?:\[[^\]]*\][\w.]*)*)", failed_check(failure))
-    return found[1] if found else "a Python value"
+    return found[1] if found and not found[1].startswith("___") else "a Python value"
 
 
 def as_written(source: str) -> str:
