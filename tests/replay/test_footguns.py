@@ -462,7 +462,7 @@ class Prints(Net):
         return self.loss(batch)
 
 
-@cut("has changed more than")
+@cut("which keeps changing")
 class NewStringEachStep(Net):
     def on_train_batch_start(self, batch, batch_idx):
         self.tag = "x" * batch_idx
@@ -857,7 +857,7 @@ def test_cut_and_explained(case, reason):
 def test_same_result_on_either_path(case):
     run = compare(case)
     assert bool(run.steps[1]) == bool(run.report.fallbacks)
-    assert run.report.traced_steps or all("which keeps changing. Compiling takes" in each for each in run.warnings)
+    assert run.report.traced_steps or not run.warnings
 
 
 @pytest.mark.parametrize("case", [*REPLAYED, *EITHER])

@@ -13,11 +13,13 @@ import torch
 from harness import Counts, Evaluated, Net, Operators, assert_same, fit, loader, matches_cpu
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.checkpoint import checkpoint
 from torchmetrics import MeanMetric, MeanSquaredError, MetricCollection
 from torchmetrics.classification import MulticlassAccuracy, MulticlassF1Score
 
 import sparkgap.fabric
+from sparkgap.replay.pieces.runner import Pieces
 
 pytestmark = pytest.mark.xla
 
@@ -204,6 +206,17 @@ class MasksInALoop(Net):
 
 
 @kind
+class PackedWithState(Net):
+    def build(self):
+        return nn.GRU(4, 4, batch_first=True)
+
+    def loss(self, batch):
+        packed = pack_padded_sequence(batch[0].view(8, 4, 4), [4, 4, 3, 3, 2, 2, 1, 1], batch_first=True)
+        states, _ = self.net(packed, torch.ones(1, 8, 4, device=self.device))
+        return F.cross_entropy(pad_packed_sequence(states)[0].sum(0), batch[1])
+
+
+@kind
 class Measures(Manual):
     def __init__(self):
         super().__init__()
@@ -283,6 +296,28 @@ def test_nothing_is_assumed_of_a_shape_that_depends_on_data(use):
             return use(self.net(batch[0])[self.mask])
 
     assert matches_cpu(Masked, limit_train_batches=5).report.pieced_steps == 5
+
+
+def test_a_module_that_each_step_makes_anew_is_not_read_for_ever(monkeypatch):
+    class Scaled(nn.Module):
+        def forward(self, x):
+            for _ in range(2):
+                x = x * (1 if x.sum() > 0 else 2)
+            return x
+
+    class Making(Manual):
+        def training_step(self, batch, batch_idx):
+            self.scaled(batch[0])
+
+        def on_train_batch_start(self, batch, batch_idx):
+            self.seen.append(len(reads))
+            self.scaled = Scaled()
+            kept.append(self.scaled)
+
+    reads, kept, stock = [], [], Pieces.compiling
+    monkeypatch.setattr(Pieces, "compiling", lambda self: reads.append(None) or stock(self))
+    before = fit(Making).module.seen
+    assert before[5] < before[6] and before[-2] == before[-1]
 
 
 def test_evaluation_runs_in_pieces():

@@ -38,9 +38,7 @@ class Churn:
     def cost(self) -> str:
         return f"Compiling takes {sum(self._seconds) / max(1, len(self._seconds)):.2f} s a step"
 
-    def culprit(
-        self, arguments: Mapping[str, Any], known: Unreplayable | None, first_compile: Fallback | None
-    ) -> Unreplayable | None:
+    def culprit(self, arguments: Mapping[str, Any], first_compile: Fallback | None) -> Unreplayable | None:
         """Call it after each batch that has compiled. It knows of causes other than the tensors among `arguments`."""
         self._hidden.add_within_objects(arguments)
         if sum(self._unexplained) < _TOO_MANY:
@@ -48,8 +46,6 @@ class Churn:
         if cause := self._hidden.most_varied():
             cause.remedy = "Pad batches to a few sizes, as sparkgap's example for torch_geometric does."
             return cause
-        if known:
-            return known.fresh()
         reason = f"{first_compile.reason}, and what follows" if first_compile and first_compile.reason else ""
         location = first_compile.location if first_compile else None
         return Unreplayable(f"{reason} compiles again and again".lstrip(), location, _REMEDY)

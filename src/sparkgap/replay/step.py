@@ -216,8 +216,7 @@ class Step:
         if self._has_named_shape:
             return
         first_compile = self._session.pieces.first_compile if self._session.pieces else None
-        culprit = self._shapes.culprit(self._batches)
-        if culprit := culprit or self._churn.culprit(arguments, self._recorder.restless, first_compile):
+        if culprit := self._shapes.culprit(self._batches) or self._churn.culprit(arguments, first_compile):
             self._has_named_shape = True
             culprit.reason += f". {self._churn.cost()}"
             self._report.notes.append(self._located(culprit))

@@ -21,6 +21,8 @@ MAX_SHAPES = 16
 """Kinds of batch that get programs of their own."""
 MAX_VARIANTS = 8
 """Variants of the step for one kind of batch."""
+MAX_STREAK = 4
+"""Variants in a row of which none has served twice. A value that changes at every step does better in pieces."""
 MAX_FAILURES = 3
 """Failed attempts after which Dynamo is left alone. The cause of the first may be a branch that is rarely taken."""
 
@@ -50,6 +52,7 @@ class _Variants:
 
     method: GuardedMethod
     compiled: int = 0
+    streak: int = 0
     failures: int = 0
     misses: int = 0
     cause: Unreplayable | None = None
@@ -61,8 +64,6 @@ class Recorder:
     def __init__(
         self, owner: Any, name: str, parameters: Sequence[str], policy: Policy, engine: ReplayEngine, watch: Watch
     ) -> None:
-        self.restless: Unreplayable | None = None
-        """The Python value that has caused many variants, if one has."""
         self._owner = owner
         self._name = name
         self._new_method = lambda: GuardedMethod(self._split, policy, parameters)
@@ -83,6 +84,8 @@ class Recorder:
             recording.result = variants.method.run(self._owner, self._name, args, kwargs)
             if recording.result is MISS:
                 recording.result = self._compile(variants, args, kwargs)
+            else:
+                variants.streak = 0
         finally:
             self._recording, self._batch, recording.calls = Recording(), [], effects.take()
         return recording
@@ -105,10 +108,10 @@ class Recorder:
 
     def _compile(self, variants: _Variants, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         variants.misses += 1
-        if variants.compiled == MAX_VARIANTS:
+        if variants.compiled == MAX_VARIANTS or variants.streak == MAX_STREAK:
             name, location = variants.method.last_change()
             raise Unreplayable(
-                f"depends on {name}, which has changed more than {MAX_VARIANTS} times",
+                f"depends on {name}, which keeps changing",
                 location,
                 reasons.KEEP_STILL,
             )
@@ -126,9 +129,8 @@ class Recorder:
         if variants.compiled:
             name, location = variants.method.last_change()
             self._watch.cause = f"a change of {name}" + (f", read at {location}" if location else "")
-            if variants.compiled > MAX_VARIANTS // 2:
-                self.restless = Unreplayable(f"depends on {name}, which keeps changing", location, reasons.KEEP_STILL)
         variants.compiled += 1
+        variants.streak += 1
         return result
 
     def _split(self, module: fx.GraphModule, arguments: Sequence[Any]) -> Callable[..., Any]:

@@ -104,16 +104,44 @@ def _padded(kind: str, x: Tensor, hidden: Any, weights: list[Tensor], *options: 
 def _packed(kind: str, data: Tensor, batch_sizes: Tensor, hidden: Any, weights: list[Tensor], *options: Any) -> Any:
     if data.dim() != 2 or not batch_sizes.is_cpu or not _is_regular(kind, data, int(batch_sizes[0]), hidden, weights):
         return NotImplemented
-    is_used = torch.arange(int(batch_sizes[0]), device="cpu") < batch_sizes[:, None]
-    places = is_used.flatten().nonzero()[:, 0].to(data.device)
-    x = data.new_zeros(is_used.numel(), data.shape[1]).index_copy(0, places, data).view(*is_used.shape, -1)
-    output, *finals = _as_on_cpu(kind, _layers(kind, x, is_used.sum(0).to(data.device), hidden, weights, *options))
-    return output.flatten(0, 1).index_select(0, places), *finals
+    positions, lengths = _positions(data, batch_sizes)
+    (x,) = functions.differentiable(_rows, [data, positions.to(data.device)], fill=0.0)
+    output, *finals = _as_on_cpu(kind, _layers(kind, x, lengths.to(data.device), hidden, weights, *options))
+    return _pack(output, lengths, False)[0], *finals
+
+
+def _positions(data: Tensor, batch_sizes: Tensor, total_length: int = -1) -> tuple[Tensor, Tensor]:
+    """For each time and sequence its row in the packed data or else -1, and the lengths."""
+    return torch.ops.aten._pad_packed_sequence(
+        torch.arange(len(data), device="cpu"), batch_sizes, False, -1, total_length
+    )
 
 
 def _pack(x: Tensor, lengths: Tensor, is_batch_first: bool) -> Any:
-    """torch wants the lengths on the host, and Lightning moves them with the batch."""
-    return NotImplemented if lengths.is_cpu else torch.ops.aten._pack_padded_sequence(x, lengths.cpu(), is_batch_first)
+    """torch would take a slice for each length. It wants those on the host, and Lightning moves them with the batch."""
+    if not x.is_floating_point() or x.dim() < 2 or not x.numel():
+        return (
+            NotImplemented if lengths.is_cpu else torch.ops.aten._pack_padded_sequence(x, lengths.cpu(), is_batch_first)
+        )
+    positions = torch.arange(x.shape[:2].numel(), device="cpu").view(x.shape[:2])
+    rows, batch_sizes = torch.ops.aten._pack_padded_sequence(positions, lengths.cpu(), is_batch_first)
+    return *functions.differentiable(_rows, [x.flatten(0, 1), rows.to(x.device)], fill=None), batch_sizes
+
+
+def _pad(data: Tensor, batch_sizes: Tensor, is_batch_first: bool, fill: float, total_length: int) -> Any:
+    if not data.is_floating_point() or not data.numel() or not batch_sizes.is_cpu:
+        return NotImplemented
+    positions, lengths = _positions(data, batch_sizes, total_length)
+    (padded,) = functions.differentiable(_rows, [data, positions.to(data.device)], fill=float(fill))
+    return padded.transpose(0, 1) if is_batch_first else padded, lengths
+
+
+def _rows(x: Array, rows: Array, fill: float | None) -> list[Array]:
+    """With `fill`, that stands where a row is -1."""
+    if fill is None:
+        return [x[rows]]
+    is_padding = (rows < 0).reshape(*rows.shape, *[1] * (x.ndim - 1))
+    return [jnp.where(is_padding, jnp.asarray(fill, x.dtype), x[rows])]
 
 
 def _cell(kind: str, x: Tensor, hidden: Any, *weights: Tensor | None) -> Any:
@@ -136,6 +164,7 @@ def _one_step(from_input: Array, from_state: Array, *state: Array, kind: str) ->
 
 REPLACEMENTS = {
     "_pack_padded_sequence": _pack,
+    "_pad_packed_sequence": _pad,
     **{f"{kind}.input": partial(_padded, kind) for kind in _GATES},
     **{f"{kind}.data": partial(_packed, kind) for kind in _GATES},
     **{f"{kind}_cell": partial(_cell, kind) for kind in ("lstm", "gru")},

@@ -47,6 +47,8 @@ MAX_VARIANTS = 12
 MAX_CHANGES = 4
 """Of those, how many one Python value may cause."""
 _MAX_FOR_ALL_MODULES = 128
+_MAX_FAILURES = 8
+"""Of a method, for all modules. A step may make a new module each time."""
 
 _TORCH = os.path.dirname(torch.__file__)
 _STANDARD = os.path.dirname(os.__file__) + os.sep
@@ -132,10 +134,15 @@ class Frames:
             return ConvertFrameReturn(_FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
         owner = frame.f_locals.get("self")
         is_module = isinstance(owner, torch.nn.Module)
+        if is_module and code.co_name == "__init__":
+            return ConvertFrameReturn(_FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
         if code not in self._histories and trace_rules.check(code) and not (is_module and _has_layers(code, owner)):
             return ConvertFrameReturn()
         histories = self._histories.setdefault(code, {})
-        history = histories.setdefault(id(owner) if is_module else 0, _History())
+        history = histories.get(key := id(owner) if is_module else 0)
+        if history is None:
+            failed = [each for each in histories.values() if each.is_given_up]
+            history = failed[-1] if len(failed) >= _MAX_FAILURES else histories.setdefault(key, _History())
         if history.is_given_up or torch._C._len_torch_dispatch_stack():
             self._client.passed(history.cut)
             return ConvertFrameReturn(apply_to_code=False)
@@ -169,7 +176,7 @@ class Frames:
         return ConvertFrameReturn(apply_to_code=False)
 
     def _found(self, stack: list[Frame], message: str) -> Any:
-        if _EXPECTED in message:
+        if _EXPECTED in message or _Unseen.__name__ in message:
             return None
         callers: list[Frame] = []
         frame: Any = sys._getframe()

@@ -26,7 +26,11 @@ _KNOWN = (
         "draws from the generator of `random` or NumPy",
         "Draw with torch, or draw in on_train_batch_start and keep the number in an attribute.",
     ),
-    (r"pack_padded_sequence", "packs sequences, whose lengths are data", "Pass the padded batch, and mask the result."),
+    (
+        r"pack_padded_sequence|pad_packed_sequence",
+        "packs sequences, whose lengths are data",
+        "Pass the padded batch, and mask the result.",
+    ),
     (r"numpy|NumPy", "computes with NumPy", "Use torch, or compute it in a hook such as on_train_batch_start."),
     (r"Tensor\.backward|autograd\.(grad|backward)", "runs a backward pass of its own", ""),
     (r"intermediate hooks|register_hook|[Bb]ackward hooks|retain_grad", "asks to see a gradient", ""),

@@ -11,6 +11,7 @@ from unittest import mock
 import torch
 from torch import distributions, fx
 from torch._dynamo.eval_frame import TorchPatcher
+from torch._dynamo.exc import Unsupported
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import (
     InliningGeneratorInstructionTranslator,
@@ -50,7 +51,7 @@ def keep_validation() -> None:
 @contextmanager
 def rewriting() -> Iterator[None]:
     """A graph that is captured in the block can be run as it stands, in whole or in part."""
-    with _standing_in(), _validating_later(), _indexing_by_constants():
+    with _standing_in(), _validating_later(), _indexing_by_constants(), _stopping_at_packed_sequences():
         yield
 
 
@@ -68,6 +69,22 @@ def _standing_in() -> Iterator[None]:
         return stock(tx, function, args, kwargs, *rest, **options)
 
     with mock.patch.object(InstructionTranslatorBase, "inline_user_function_return", inline):
+        yield
+
+
+@contextmanager
+def _stopping_at_packed_sequences() -> Iterator[None]:
+    """Their operators read the lengths from memory that Dynamo's stand-ins lack, which ends the process."""
+    stock = OutputGraph.create_proxy
+
+    def create(graph: Any, kind: str, target: Any, args: Any, *rest: Any, **options: Any) -> Any:
+        name = getattr(target, "__name__", "")
+        is_recurrent = name in ("lstm", "gru", "rnn_tanh", "rnn_relu") and len(args) == 9
+        if name in ("_pack_padded_sequence", "_pad_packed_sequence") or (is_recurrent and type(args[3]) is not bool):
+            raise Unsupported("pack_padded_sequence")
+        return stock(graph, kind, target, args, *rest, **options)
+
+    with mock.patch.object(OutputGraph, "create_proxy", create):
         yield
 
 
