@@ -42,20 +42,22 @@ def test_one_run_lists_all_breaks_with_the_dearest_first(tmp_path):
 
 
 def test_a_slice_of_random_size_is_named_within_ten_batches_and_compiles_nothing_else():
-    class CutMix(Net):
+    class Mirroring(Net):
         def build(self):
             return nn.Sequential(*(layer for _ in range(4) for layer in (nn.Linear(16, 16), nn.Tanh())))
 
         def training_step(self, batch, batch_idx):
             x = batch[0].clone()
             end = int(np.random.permutation(1)[0]) + batch_idx + 2  # here
-            x[:, 1:end] = x.flip(0)[:, 1:end]
+            x[:, 1:end] = x[:, 1:end].flip(1)
             return self.loss((x, batch[1]))
 
     counts = Counts()
-    run = matches_cpu(CutMix, callbacks=lambda: [counts], limit_train_batches=10)
+    run = matches_cpu(Mirroring, callbacks=lambda: [counts], limit_train_batches=10)
     (warning,) = run.warnings
-    assert warning.startswith(marked_line(CutMix)) and re.search(r"again and again. Compiling takes [\d.]+ s", warning)
+    assert warning.startswith(marked_line(Mirroring)) and re.search(
+        r"again and again. Compiling takes [\d.]+ s", warning
+    )
     assert counts.per_step("compiles")[-4:] == [1] * 4  # A piece with the model would bring its backward pass too.
 
 

@@ -217,6 +217,16 @@ class PackedWithState(Net):
 
 
 @kind
+class CutMix(Net):
+    def loss(self, batch):
+        x = self.net[0](batch[0]).view(8, 4, 8) * 1
+        top, bottom, left, right = np.sort(np.random.randint(0, [[5], [9]], (2, 2))).flatten()
+        x[:, top:bottom, left:right] = x.flip(0)[:, top:bottom, left:right]
+        x[..., top:right] = 0.5
+        return F.cross_entropy(self.net[2](x.flatten(1)), batch[1])
+
+
+@kind
 class Measures(Manual):
     def __init__(self):
         super().__init__()

@@ -38,7 +38,7 @@ def compute_with(
     with torch.autocast("cpu", torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), cache_enabled=False):
         result = operator(*on_host[0], **options)
     computed[operator.name()] += 1
-    changed = {id(copies[id(tensor)]): tensor for tensor in torch_operators.written(operator, args, kwargs)}
+    changed = {id(copies[id(tensor)]): tensor for tensor in torch_operators.written(operator, tuple(args), kwargs)}
     for tensor in changed.values():
         value = copies[id(tensor)]
         (tensor if tensor.shape == value.shape else tensor.resize_(value.shape)).copy_(value)
