@@ -220,7 +220,9 @@ class PackedWithState(Net):
 class CutMix(Net):
     def loss(self, batch):
         x = self.net[0](batch[0]).view(8, 4, 8) * 1
-        top, bottom, left, right = np.sort(np.random.randint(0, [[5], [9]], (2, 2))).flatten()
+        row, column, reach = np.random.randint(4), np.random.randint(8), np.random.randint(4)
+        top, bottom = np.clip(row - reach, 0, 4), np.clip(row + reach, 0, 4)
+        left, right = np.clip(column - reach, 0, 8), np.clip(column + reach, 0, 8)
         x[:, top:bottom, left:right] = x.flip(0)[:, top:bottom, left:right]
         x[..., top:right] = 0.5
         return F.cross_entropy(self.net[2](x.flatten(1)), batch[1])

@@ -21,8 +21,6 @@ class Pieces:
 
     def __init__(self, engine: ReplayEngine, watch: Watch) -> None:
         self.engine = engine
-        self.first_compile: Fallback | None = None
-        """Where the latest step first had to compile."""
         self.launches = 0
         """Of pieces, in the whole run."""
         self._watch = watch
@@ -34,6 +32,7 @@ class Pieces:
         self._line: str | None = None
         self._latest: Fallback | None = None
         """The last break that the step has passed."""
+        self._first_compile: Fallback | None = None
         self._since: float | None = None
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -49,12 +48,17 @@ class Pieces:
 
     def start_step(self) -> None:
         self._started = self._traced = 0
-        self._latest = self._line = self.first_compile = None
+        self._latest = self._line = self._first_compile = None
 
     @property
     def have_run(self) -> bool:
         """Whether the step has run compiled pieces, and more of those than it had to trace."""
         return self._started > 2 * self._traced
+
+    @property
+    def first_compile(self) -> Fallback | None:
+        """Where the latest step first had to compile. Traced work at its end follows the last break."""
+        return self._first_compile or self._latest
 
     def of_graph(self, module: fx.GraphModule) -> Callable[..., Any]:
         return runs.in_pieces(module, self)
@@ -128,7 +132,7 @@ class Pieces:
             self._note_compile()
 
     def _note_compile(self) -> None:
-        self.first_compile = self.first_compile or self._latest or (Fallback("", self._line) if self._line else None)
+        self._first_compile = self._first_compile or self._latest or (Fallback("", self._line) if self._line else None)
 
 
 def _described(stack: Sequence[Frame], cause: Unreplayable) -> Fallback:
