@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from timing import ROOT, median_step
+from timing import ROOT, Target, median_step
 
 os.environ.update(TPU_SKIP_MDS_QUERY="1", TPU_ACCELERATOR_TYPE="none")
 sys.path.insert(0, str(ROOT / "tests" / "libraries"))
@@ -47,12 +47,12 @@ def in_new_process(name: str, runs: int) -> list[float]:
     return list(map(float, child.stdout.split()[-len(SIDES) :]))
 
 
-def main() -> None:
+def main() -> int:
     from setups import SETUPS
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"from {', '.join(SETUPS)}")
-    parser.add_argument("--runs", type=int, default=3, help="of each side, of which the median counts")
+    parser.add_argument("--runs", type=int, default=5, help="of each side, of which the median counts")
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in SETUPS]:
@@ -62,15 +62,20 @@ def main() -> None:
     if arguments.child:
         runs = [[step_ms(arguments.names[0], side) for side in SIDES] for _ in range(arguments.runs)]
         print("\n", *map(statistics.median, zip(*runs, strict=True)))
-        return
+        return 0
     print(f"{'set-up':<22}{'cpu, ms':>10}{'jax, ms':>10}{'jax / cpu':>11}")
     ratios = []
     for name in arguments.names or SETUPS:
         cpu, jax = in_new_process(name, arguments.runs)
         ratios.append(jax / cpu)
         print(f"{name:<22}{cpu:>10.2f}{jax:>10.2f}{ratios[-1]:>11.2f}", flush=True)
-    print(f"{'geometric mean':<42}{statistics.geometric_mean(ratios):>11.2f}")
+    checked = [
+        Target("the largest ratio", max(ratios), most=2.0),
+        Target("geometric mean of the ratios", statistics.geometric_mean(ratios), most=1.25),
+    ]
+    print("", *checked, sep="\n")
+    return 0 if all(target.is_met for target in checked) else 1
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -1,16 +1,15 @@
 """sparkgap against its peers on XLA's CPU backend. Exits with 1 if final losses disagree or a target is missed."""
 
 import argparse
-import math
 import statistics
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import timing
+from timing import Target
 from workloads import NAMES
 
 Results = dict[str, dict[str, timing.Figures]]
@@ -30,21 +29,6 @@ PLAN = {
 OVER_STOCK = {"mlp": 4.0, "deep": 12.0, "gpt": 2.2, "cnn": 2.7}
 OVER_PROGRAM = {"deep": 2.0, "gpt": 1.15}
 LOSS_TOLERANCE = 1e-3
-
-
-class Target(NamedTuple):
-    name: str
-    value: float
-    least: float = 0.0
-    most: float = math.inf
-
-    @property
-    def is_met(self) -> bool:
-        return self.least <= self.value <= self.most
-
-    def __str__(self) -> str:
-        bound = f"at least {self.least:g}" if self.least else f"at most {self.most:g}"
-        return f"{'ok' if self.is_met else 'MISSED':<8}{self.name:<58}{self.value:>8.3g}  {bound}"
 
 
 def targets(results: Results) -> Iterator[Target]:
@@ -67,6 +51,9 @@ def targets(results: Results) -> Iterator[Target]:
             yield Target(f"{workload}: step time, over the program's alone", slack, most=OVER_PROGRAM[workload])
         if workload == "distilgpt2":
             yield Target(f"{workload}: peak memory, over stock's", ours.peak_mb / stock.peak_mb, most=0.7)
+    if results.keys() >= {"deep", "manual-deep"}:
+        slack = results["manual-deep"]["sparkgap"].step_ms / results["deep"]["sparkgap"].step_ms
+        yield Target("manual-deep: step time, over deep's", slack, most=2.5)
     if all(OTHER_ENGINE in results.get(name, ()) for name in NAMES):
         ratios = (results[name][OTHER_ENGINE].step_ms / results[name]["sparkgap"].step_ms for name in NAMES)
         yield Target(

@@ -6,6 +6,7 @@ work counts. The contenders take turns for several runs, so that a slow minute o
 
 import gc
 import json
+import math
 import os
 import resource
 import statistics
@@ -33,6 +34,21 @@ class Figures(NamedTuple):
     loss: float
     state_share: float
     """The part of the parameters and the optimizer's state that one device holds."""
+
+
+class Target(NamedTuple):
+    name: str
+    value: float
+    least: float = 0.0
+    most: float = math.inf
+
+    @property
+    def is_met(self) -> bool:
+        return self.least <= self.value <= self.most
+
+    def __str__(self) -> str:
+        bound = f"at least {self.least:g}" if self.least else f"at most {self.most:g}"
+        return f"{'ok' if self.is_met else 'MISSED':<8}{self.name:<58}{self.value:>8.3g}  {bound}"
 
 
 def median_step(times: Sequence[float]) -> float:

@@ -4,6 +4,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -91,5 +92,15 @@ def test_the_end_of_one_rank_ends_the_job(backend, scenario):
     assert result.returncode != 0 and ("killed" in scenario or "this rank's own error" in result.stderr)
     pids = [int(path.name.removeprefix("pid-")) for path in Path().glob("pid-*")]
     assert len(pids) == 2
-    for pid in pids:
-        assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    # A process that is killed closes its output a moment before it ends.
+    deadline = time.monotonic() + 10
+    while any(map(is_running, pids)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert not any(map(is_running, pids))
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

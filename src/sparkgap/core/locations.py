@@ -21,7 +21,7 @@ _PACKAGE_FOLDERS = tuple(f"{os.sep}{name}{os.sep}" for name in ("site-packages",
 def innermost(frames: Iterable[Frame]) -> str | None:
     """Pick from a stack, given outermost first, the deepest frame that the user wrote, or else a library's."""
     outside = [frame for frame in frames if not frame[0].startswith((*_MACHINERY, *_GENERATED))]
-    own = [frame for frame in outside if not _is_installed(frame[0])]
+    own = [frame for frame in outside if not is_installed(frame[0])]
     return "{}:{}".format(*(own or outside)[-1]) if outside else None
 
 
@@ -37,10 +37,10 @@ def definition(function: Any) -> str:
 def is_users(function: Any) -> bool:
     """Whether a function is defined outside the installed libraries."""
     place = definition(function)
-    return not place.startswith(_MACHINERY) and not _is_installed(place)
+    return not place.startswith(_MACHINERY) and not is_installed(place)
 
 
-def _is_installed(file: str) -> bool:
+def is_installed(file: str) -> bool:
     """A process may also see the packages of the system, of the user, or of another environment."""
     return file.startswith(_LIBRARIES) or any(folder in file for folder in _PACKAGE_FOLDERS)
 
@@ -55,7 +55,7 @@ def caller(framework: tuple[str, ...]) -> str | None:
         if library and file.startswith(OURS):  # sparkgap itself called the library.
             return None
         if not file.startswith((*_MACHINERY, *_GENERATED)):
-            if not _is_installed(file):
+            if not is_installed(file):
                 return f"{file}:{frame.f_lineno}"
             library = library or f"{file}:{frame.f_lineno}"
         frame = frame.f_back
@@ -65,7 +65,7 @@ def caller(framework: tuple[str, ...]) -> str | None:
 def library_below(frames: Iterable[Frame]) -> tuple[str, str] | None:
     """The package and the line at which a stack ends, unless that is the user's own code."""
     file, line = [frame for frame in frames if not frame[0].startswith((OURS, *_GENERATED))][-1]
-    if not _is_installed(file):
+    if not is_installed(file):
         return None
     folder = next(each for each in (*_PACKAGE_FOLDERS, *_LIBRARIES) if each in file)
     return file.rpartition(folder)[2].split(os.sep)[0].removesuffix(".py"), f"{file}:{line}"

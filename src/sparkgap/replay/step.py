@@ -5,6 +5,7 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -174,7 +175,8 @@ class Step:
         output = self._traced(step)
         if self._path == "pieced":
             if not any(known.location == fallback.location for known in self._report.fallbacks):
-                self._report.fallbacks.append(fallback)
+                is_users = not locations.is_installed(fallback.location)
+                self._report.fallbacks.append(fallback if is_users else replace(fallback, remedy=""))
             return output
         self._watch.slow_seconds += time.perf_counter() - started - (self._report.compile_seconds - compiling)
         # Reported last, so that a step with an error of its own is not also called slow.
