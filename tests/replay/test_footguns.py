@@ -341,6 +341,12 @@ class ScalarBuffer(Net):
 
 
 @replayed
+class ScalarBufferCopiedFromTheHost(ScalarBuffer):
+    def on_train_batch_start(self, batch, batch_idx):
+        self.twin.copy_(torch.tensor(float(batch_idx % 2)))
+
+
+@replayed
 class QueueBuffer(Net):
     def __init__(self):
         super().__init__()

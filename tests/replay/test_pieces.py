@@ -157,8 +157,7 @@ class ObjectInBatch(Net):
         return Rows(*batch)
 
     def training_step(self, batch, batch_idx):
-        self.seen.append(batch.names.tolist())
-        return self.loss((batch.x, batch.y))
+        return self.loss((batch.x, batch.y)) * int(np.random.choice(batch.names))
 
 
 @kind
@@ -216,7 +215,6 @@ class PackedWithState(Net):
         return F.cross_entropy(pad_packed_sequence(states)[0].sum(0), batch[1])
 
 
-@kind
 class CutMix(Net):
     def loss(self, batch):
         x = self.net[0](batch[0]).view(8, 4, 8) * 1
@@ -264,6 +262,11 @@ def test_in_pieces_with_the_cpus_result(case):
     assert (report.pieced_steps, report.replayed_steps, report.traced_steps, run.warnings) == (12, 0, 0, [])
     assert case is MasksInALoop or not report.cpu_operators
     assert sum(counts.per_step("compiles")[-5:]) == 0
+
+
+@pytest.mark.engine("jax")  # Dynamo 2.9 takes no NumPy integer in a slice.
+def test_a_box_that_numpy_draws_is_an_input():
+    test_in_pieces_with_the_cpus_result(CutMix)
 
 
 class Broken(Net):

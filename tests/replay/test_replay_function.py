@@ -169,7 +169,7 @@ def test_only_a_function_can_be_replayed():
 
 def test_a_traced_update_is_reported_once(on_xla, caplog):  # noqa: F811
     class Reading(torch.optim.Optimizer):
-        def __init__(self, parameters, lr):
+        def __init__(self, parameters, lr, eps):
             super().__init__(parameters, {"lr": lr})
 
         def step(self, closure=None):

@@ -111,6 +111,8 @@ class ReplayEngine(Engine):
     """For the report."""
     runs_programs = True
     """False for one that only notes them, and so needs a step to be one program, or one trace."""
+    pieces_take_complex = True
+    """Otherwise operations on complex tensors run between pieces, without being tried in one."""
 
     @abstractmethod
     def rehearse(self, function: TensorFunction, inputs: Sequence[Tensor]) -> Rehearsal:

@@ -46,6 +46,7 @@ _following_manual_seed = shared(lambda: torch_private.on_manual_seed(seeds.resta
 
 class XLAEngine(LazyDevice):
     name = "torch_xla"
+    pieces_take_complex = False  # Most need the host, and the cut after a failed attempt at `stft` ends the process.
 
     def __init__(self, index: int) -> None:
         cache.use_persistent_cache()

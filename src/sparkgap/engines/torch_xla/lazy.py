@@ -48,6 +48,10 @@ class LazyDevice(ReplayEngine):
         """Whether nothing has been recorded since the last flush, which visits every live tensor."""
         return private.graphs.tensors_made() == self._clean_at
 
+    def note_work(self) -> None:
+        """For work that `is_clean` cannot see: copying a 0 or a 1 into a scalar records a constant, and makes no tensor."""
+        self._clean_at = -1
+
     def without_recording(self, function: Callable[..., _T], *args: Any) -> _T:
         """Call a function that makes tensors but leaves no work behind."""
         was_clean = self.is_clean()

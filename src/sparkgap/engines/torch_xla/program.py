@@ -159,7 +159,8 @@ class XLAProgram:
 
     def _ready(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         """Return the inputs, computed, and such that nothing else depends on a buffer that is about to be donated."""
-        private.graphs.refresh_views(inputs)
+        if any(private.graphs.refresh_views(inputs)):
+            self._engine.note_work()
         if not self._engine.is_clean():
             self._engine.flush()
         storages = list(map(storage_id, inputs)) if self._donated else []

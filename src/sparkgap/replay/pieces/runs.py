@@ -27,7 +27,15 @@ def in_pieces(module: fx.GraphModule, shop: Shop) -> Callable[..., Any]:
         if tensors_in(dynamo.example(node))[0].device.type == shop.engine.device.type:
             reason, remedy = reasons.SHAPE_FROM_DATA
             _set_apart(node, Unreplayable(reason, remedy=remedy), shop)
+    for node in () if shop.engine.pieces_take_complex else list(filter(_has_complex, module.graph.nodes)):
+        starts = not any(each.is_complex() for each in tensors_in(list(map(dynamo.example, node.all_input_nodes))))
+        _set_apart(node, Unreplayable("computes with complex tensors") if starts else None, shop)
     return _cut(module.graph, module, shop)
+
+
+def _has_complex(node: fx.Node) -> bool:
+    values = [dynamo.example(each) for each in (node, *node.all_input_nodes)]
+    return node.op != "output" and facts.of(node).place == "device" and any(t.is_complex() for t in tensors_in(values))
 
 
 def _set_apart(node: fx.Node, cause: Unreplayable | None, shop: Shop) -> None:
