@@ -863,7 +863,7 @@ def test_cut_and_explained(case, reason):
 def test_same_result_on_either_path(case):
     run = compare(case)
     assert bool(run.steps[1]) == bool(run.report.fallbacks)
-    assert run.report.traced_steps or not run.warnings
+    assert run.report.traced_steps or all("which keeps changing. Compiling takes" in each for each in run.warnings)
 
 
 @pytest.mark.parametrize("case", [*REPLAYED, *EITHER])

@@ -48,7 +48,7 @@ def test_a_step_is_one_program_whatever_the_schedule(name):
     assert (run.steps, run.report.notes, run.warnings) == ((12, 0), [], [])
     assert counts.per_step("compiles")[0] <= 1 and counts.per_step("compiles")[1:] == [0] * 10
     assert counts.per_step("executions") == counts.per_step("downloads") == [1] * 11
-    assert counts.per_step("uploads")[1:] == [1] * 10
+    assert counts.per_step("uploads")[2:] == [1] * 9  # Small values that last are sent for good in the second step.
 
 
 @pytest.mark.parametrize("replay", [True, False])

@@ -5,13 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from sparkgap.replay.capture import shapes
-from sparkgap.report.record import Fallback, Report, Unreplayable
+from sparkgap.report.record import Report, Unreplayable
 
 _WARM_UP, _WINDOW, _TOO_MANY = 2, 7, 6
 """So the tenth batch is the first that can raise the alarm."""
-_REMEDY = (
-    "Keep shapes and slices there fixed, with padding or a mask. What only prepares data can move to a collate_fn."
-)
 
 
 class Churn:
@@ -38,7 +35,7 @@ class Churn:
     def cost(self) -> str:
         return f"Compiling takes {sum(self._seconds) / max(1, len(self._seconds)):.2f} s a step"
 
-    def culprit(self, arguments: Mapping[str, Any], first_compile: Fallback | None) -> Unreplayable | None:
+    def culprit(self, arguments: Mapping[str, Any], suspect: Unreplayable | None) -> Unreplayable | None:
         """Call it after each batch that has compiled. It knows of causes other than the tensors among `arguments`."""
         self._hidden.add_within_objects(arguments)
         if sum(self._unexplained) < _TOO_MANY:
@@ -46,6 +43,6 @@ class Churn:
         if cause := self._hidden.most_varied():
             cause.remedy = "Pad batches to a few sizes, as sparkgap's example for torch_geometric does."
             return cause
-        reason = f"{first_compile.reason}, and what follows" if first_compile and first_compile.reason else ""
-        location = first_compile.location if first_compile else None
-        return Unreplayable(f"{reason} compiles again and again".lstrip(), location, _REMEDY)
+        return suspect or Unreplayable(
+            "compiles again and again", remedy="Pass debug=True to the strategy to see where."
+        )

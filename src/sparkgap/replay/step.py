@@ -217,8 +217,8 @@ class Step:
             self._expected_compiles = 2 if is_first else 1
         if self._has_named_shape:
             return
-        first_compile = self._session.pieces.first_compile if self._session.pieces else None
-        if culprit := self._shapes.culprit(self._batches) or self._churn.culprit(arguments, first_compile):
+        suspect = self._session.pieces.why_it_compiled() if self._session.pieces else None
+        if culprit := self._shapes.culprit(self._batches) or self._churn.culprit(arguments, suspect):
             self._has_named_shape = True
             culprit.reason += f". {self._churn.cost()}"
             self._report.notes.append(self._located(culprit))

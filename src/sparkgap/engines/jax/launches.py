@@ -66,7 +66,8 @@ def send_lasting_values() -> None:
     if _on_host and _on_host[0][0] <= _count - _PATIENCE:
         waiting = [(count, value) for count, reference in _on_host if (value := reference()) is not None]
         _on_host[:] = [(count, weakref.ref(value)) for count, value in waiting if count > _count - _PATIENCE]
-        if due := [value for count, value in waiting if count <= _count - _PATIENCE]:
+        old = [value for count, value in waiting if count <= _count - _PATIENCE]
+        if due := [value for value in old if target.current.holds(value.form.sharding)]:  # Not those of earlier runs.
             sent = target.current.put([value.array for value in due], [value.form.sharding for value in due])
             for value, array in zip(due, sent, strict=True):
                 value.array = array

@@ -49,7 +49,7 @@ class LazyDevice(ReplayEngine):
         return private.graphs.tensors_made() == self._clean_at
 
     def note_work(self) -> None:
-        """For work that `is_clean` cannot see: copying a 0 or a 1 into a scalar records a constant, and makes no tensor."""
+        """For work that `is_clean` misses: a 0 or 1 that is copied into a scalar is recorded, and makes no tensor."""
         self._clean_at = -1
 
     def without_recording(self, function: Callable[..., _T], *args: Any) -> _T:

@@ -109,12 +109,7 @@ class Recorder:
     def _compile(self, variants: _Variants, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         variants.misses += 1
         if variants.compiled == MAX_VARIANTS or variants.streak == MAX_STREAK:
-            name, location = variants.method.last_change()
-            raise Unreplayable(
-                f"depends on {name}, which keeps changing",
-                location,
-                reasons.KEEP_STILL,
-            )
+            raise reasons.restless(*variants.method.last_change())
         # The last attempt waits a few steps, for start-up branches to be over.
         waits = variants.failures == MAX_FAILURES - 1 and variants.misses < 10
         if variants.cause and (waits or variants.failures == MAX_FAILURES):

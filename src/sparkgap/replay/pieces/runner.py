@@ -15,6 +15,10 @@ from sparkgap.replay.pieces import runs
 from sparkgap.report.record import Fallback, Unreplayable
 from sparkgap.report.watch import Watch
 
+_KEEP_SHAPES = (
+    "Keep shapes and slices there fixed, with padding or a mask. What only prepares data can move to a collate_fn."
+)
+
 
 class Pieces:
     """The pieces of all the steps of one run."""
@@ -33,6 +37,7 @@ class Pieces:
         self._latest: Fallback | None = None
         """The last break that the step has passed."""
         self._first_compile: Fallback | None = None
+        self._change: Unreplayable | None = None
         self._since: float | None = None
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -48,17 +53,20 @@ class Pieces:
 
     def start_step(self) -> None:
         self._started = self._traced = 0
-        self._latest = self._line = self._first_compile = None
+        self._latest = self._line = self._first_compile = self._change = None
 
     @property
     def have_run(self) -> bool:
         """Whether the step has run compiled pieces, and more of those than it had to trace."""
         return self._started > 2 * self._traced
 
-    @property
-    def first_compile(self) -> Fallback | None:
-        """Where the latest step first had to compile. Traced work at its end follows the last break."""
-        return self._first_compile or self._latest
+    def why_it_compiled(self) -> Unreplayable | None:
+        """For the latest step, if it has. Traced work at its end follows the last break."""
+        place = self._first_compile or self._latest
+        if self._change or not place:
+            return self._change
+        reason = f"{place.reason}, and what follows " if place.reason else ""
+        return Unreplayable(f"{reason}compiles again and again", place.location, _KEEP_SHAPES)
 
     def of_graph(self, module: fx.GraphModule) -> Callable[..., Any]:
         return runs.in_pieces(module, self)
@@ -83,6 +91,9 @@ class Pieces:
             return results
 
         return graph
+
+    def changed(self, frame: Frame, cause: Unreplayable) -> None:
+        self._change = Unreplayable(cause.reason, "{}:{}".format(*frame), cause.remedy)
 
     # For the frames and the pieces
 

@@ -78,6 +78,9 @@ class Client(Protocol):
     def found(self, stack: Sequence[Frame], cause: Unreplayable) -> Any:
         """Take note of a break. The stack has the outermost frame first."""
 
+    def changed(self, frame: Frame, cause: Unreplayable) -> None:
+        """No variant of a function has served."""
+
     def passed(self, cut: Any) -> None:
         """A frame is about to run as Python, because of a break that `found` has been told of."""
 
@@ -152,8 +155,8 @@ class Frames:
         name, changes = max(history.changes.items(), key=lambda item: item[1], default=("the module", 0))
         total = sum(each.variants for each in histories.values())
         if changes == MAX_CHANGES or history.variants == MAX_VARIANTS or total >= _MAX_FOR_ALL_MODULES:
-            cause = Unreplayable(f"depends on {name}, which keeps changing", remedy=reasons.KEEP_STILL)
-            return self._give_up(history, here, _own(cause))
+            self._client.changed(here[0], reasons.restless(name))
+            return self._give_up(history, here, _own(reasons.restless(name)))
         self._failed_guard, self._has_met_mask = "", False
         try:
             with self._client.compiling(), _compiling(history), self._intercepting():
@@ -167,7 +170,9 @@ class Frames:
                 return self._give_up(history, [(file, int(line))], _own(inner))
             return self._give_up(history, _frames(getattr(error, "real_stack", None)) or here, str(error))
         history.variants += 1
-        history.changes[reasons.guarded_name(self._failed_guard)] += history.variants > 1
+        if history.variants > 1:
+            history.changes[name := reasons.guarded_name(self._failed_guard)] += 1
+            self._client.changed(here[0], reasons.restless(name))
         return result if result.guarded_code else self._give_up(history, here, _EXPECTED)
 
     def _give_up(self, history: _History, stack: list[Frame], message: str) -> ConvertFrameReturn:

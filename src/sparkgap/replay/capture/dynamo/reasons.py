@@ -4,7 +4,6 @@ import re
 
 from sparkgap.report.record import Unreplayable
 
-KEEP_STILL = "Keep it in a tensor of fixed shape, or use it in a hook outside the step."
 SHAPE_FROM_DATA = ("makes a tensor whose shape depends on data", "Use a mask of fixed shape.")
 _READ_REMEDY = "Keep the value as a tensor; self.log takes tensors."
 LATER_REMEDY = "A replayed step can log it, return it or append it; for a loss, use torchmetrics.functional."
@@ -48,6 +47,11 @@ def of(message: str, location: str | None = None) -> Unreplayable:
     if callee := re.search(r"(?:the builtin|the function|trace method) `([\w.]*\w)", text):
         return Unreplayable(f"calls {callee[1]}, which cannot be compiled", location)
     return Unreplayable("runs Python that cannot be compiled", location)
+
+
+def restless(name: str, location: str | None = None) -> Unreplayable:
+    remedy = "Keep it in a tensor of fixed shape, or use it in a hook outside the step."
+    return Unreplayable(f"depends on {name}, which keeps changing", location, remedy)
 
 
 def failed_check(failure: str) -> str:
