@@ -4,6 +4,7 @@ import gc
 
 import pytest
 import torch
+from harness import in_new_process
 
 from sparkgap.core import torch_private
 from sparkgap.engines.torch_xla import living
@@ -70,6 +71,24 @@ def test_lazy_tensors_are_found_whatever_the_collector_has_done(runtime, generat
     assert {id(view), id(base)} <= found
     assert torch_private.is_lazy_base(base) and not torch_private.is_lazy_base(view)
     assert not torch_private.is_lazy(torch_private.lazy_value(view))
+
+
+@pytest.mark.xla
+@pytest.mark.engine("torch_xla")
+def test_the_search_leaves_alone_a_host_tensor_that_another_thread_frees():
+    in_new_process(
+        """
+        import torch
+        from sparkgap.engines.torch_xla import living
+
+        group = torch.distributed.ProcessGroupGloo(torch.distributed.HashStore(), 0, 1)
+        for _ in range(2000):
+            group.allgather([[torch.empty(2)]], [torch.ones(2)])
+            assert living.tensors() == []
+        group.barrier().wait()
+        """,
+        GLOO_SOCKET_IFNAME="lo",
+    )
 
 
 def test_inference_mode_looks_up_its_guard_at_each_use():

@@ -33,6 +33,7 @@ version: Callable[[Tensor], int] = attrgetter("_version")
 """A number that rises when a tensor is changed in place."""
 
 InferenceMode = torch._C._InferenceMode
+without_torch_functions = torch._C.DisableTorchFunction
 
 _optimizer_module = import_module("torch.optim.optimizer")
 _python_kernels: dict[tuple[str, str], list[Callable[..., Any]]] = {}

@@ -4,6 +4,7 @@ import gc
 import weakref
 from collections.abc import Iterable
 from itertools import chain, compress
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
@@ -51,9 +52,18 @@ def _count_collections() -> int:
 
 
 def _tensors_in(generations: list[int | None]) -> list[Tensor]:
-    # It is one call in C, since another thread fails if it runs while the objects are held and finds its new tuple
-    # shared. `isinstance` would run Python for proxies. The list holds its own iterators, so it is emptied at the end.
+    # It is one call in C, so that no other thread runs while all objects are held. One would fail on finding its new
+    # tuple shared. Another, such as gloo's, may be waiting to free a host tensor, and would corrupt the heap.
+    # `isinstance` would run Python for proxies. The lists hold their own iterators, so they are emptied at the end.
     held: list[Any] = []
-    fill: Iterable[Any] = filter(None, map(held.extend, map(gc.get_objects, generations)))
-    found = compress(held, map(Tensor.__subclasscheck__, map(type, held)))
-    return list(chain(fill, found, filter(None, map(list.clear, [held]))))
+    every: list[Tensor] = []
+    fill: Iterable[Any] = chain(
+        map(held.extend, map(gc.get_objects, generations)), map(every.extend, [_instances(Tensor, held)])
+    )
+    found = chain(compress(every, map(attrgetter("is_xla"), every)), _instances(Parameter, every))
+    with torch_private.without_torch_functions():
+        return list(chain(filter(None, fill), found, filter(None, map(list.clear, [held, every]))))
+
+
+def _instances(kind: type, objects: list[Any]) -> Iterable[Any]:
+    return compress(objects, map(kind.__subclasscheck__, map(type, objects)))
