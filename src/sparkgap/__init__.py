@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from sparkgap.padding import PadToBuckets
     from sparkgap.plugins.accelerator import HPUAccelerator, TorchTPUAccelerator, TPUAccelerator, XLAAccelerator
     from sparkgap.plugins.checkpoint_io import XLACheckpointIO
+    from sparkgap.plugins.profiler import XLAProfiler
     from sparkgap.plugins.trainer.choices import auto_strategy
     from sparkgap.plugins.trainer.eager import (
         HPUDDPStrategy,
@@ -32,6 +33,7 @@ __all__ = [
     "XLAAccelerator",
     "XLACheckpointIO",
     "XLAPrecision",
+    "XLAProfiler",
     "XLAStrategy",
     "auto_strategy",
     "preflight",
@@ -44,6 +46,7 @@ _HOMES = {
     "Accelerator": "{plugins}.accelerator",
     "XLACheckpointIO": "{plugins}.checkpoint_io",
     "XLAPrecision": "{front_end}.precision",
+    "XLAProfiler": "{plugins}.profiler",
     "PadToBuckets": "sparkgap.padding",
     "auto_strategy": "{front_end}.choices",
     "preflight": "sparkgap.dry_run.call",

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from sparkgap.plugins.fabric.precision import XLAPrecision
     from sparkgap.plugins.fabric.replayed import replay
     from sparkgap.plugins.fabric.xla import SingleDeviceXLAStrategy, XLAStrategy
+    from sparkgap.plugins.profiler import XLAProfiler
 
 __all__ = [*sparkgap.__all__, "replay"]
 __getattr__, __dir__ = sparkgap._lazily(globals(), "sparkgap.plugins.fabric")

@@ -26,6 +26,7 @@ LightningModule = pytorch.LightningModule
 ModelCheckpoint = pytorch.callbacks.ModelCheckpoint
 ParallelStrategy = pytorch.strategies.ParallelStrategy
 Precision = pytorch.plugins.Precision
+Profiler = pytorch.profilers.Profiler
 RichProgressBar = pytorch.callbacks.RichProgressBar
 TQDMProgressBar = pytorch.callbacks.TQDMProgressBar
 SingleDeviceStrategy = pytorch.strategies.SingleDeviceStrategy

@@ -12,6 +12,7 @@ from torch import Tensor, fx
 from torch.autograd.graph import increment_version
 
 from sparkgap.core import locations, torch_private
+from sparkgap.engines import traces
 from sparkgap.engines.base import HostRoundTrip, Rehearsal, ReplayEngine, TensorFunction
 from sparkgap.replay.capture.graph import StepGraph, needs_host
 from sparkgap.replay.capture.recorder import Recording
@@ -54,8 +55,9 @@ class _Fusion(NamedTuple):
 class Programs:
     """Compiles and runs programs. A method that raises Unreplayable has changed no tensor."""
 
-    def __init__(self, engine: ReplayEngine, forward_context: Context, watch: Watch) -> None:
-        self._watch = watch
+    def __init__(self, engine: ReplayEngine, forward_context: Context, watch: Watch, name: str = "") -> None:
+        """`name` is that of the step."""
+        self._name, self._watch = name, watch
         self._engine = engine
         self._forward_context = forward_context
         self._programs: dict[Hashable, TensorFunction] = {}
@@ -201,7 +203,8 @@ class Programs:
             self._engine.flush()
             with self._watch.compiling(cause):
                 program = self._programs[key] = self._engine.compile(function, inputs, keep)
-        return program(inputs)
+        with traces.program(cause or self._name):
+            return program(inputs)
 
     def _run_or_trace(self, name: Hashable, function: TensorFunction, inputs: Sequence[Tensor], cause: str) -> None:
         try:

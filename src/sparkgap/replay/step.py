@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from sparkgap.core import locations
 from sparkgap.core.trees import tensors_in
+from sparkgap.engines import traces
 from sparkgap.replay.capture import effects, shapes
 from sparkgap.replay.capture.effects import Call
 from sparkgap.replay.capture.policy import Policy
@@ -62,7 +63,7 @@ class Step:
         self._name = getattr(self._function, "__name__", name)
         self._parameters = list(inspect.signature(self._function).parameters)
         self._recorder = Recorder(owner, name, self._parameters, policy, session.engine, session.watch)
-        self._programs = Programs(session.engine, context, session.watch)
+        self._programs = Programs(session.engine, context, session.watch, self._name)
         self._shapes = shapes.Shapes()
         self._churn = Churn(self._report)
         self._batches = 0
@@ -198,7 +199,7 @@ class Step:
     def _end_traced(self) -> None:
         """End a traced graph. There is no telling whether it will compile, but the first ones of a shape do."""
         expects_compile, self._expected_compiles = self._expected_compiles > 0, max(0, self._expected_compiles - 1)
-        with self._watch.show_compiling() if expects_compile else nullcontext():
+        with self._watch.show_compiling() if expects_compile else nullcontext(), traces.program("traced work"):
             self._engine.flush()
         self._watch.settle(self._watch.cause if expects_compile else f"{self._name} traced a graph that is new")
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Literal
 
 from sparkgap.core import locations
+from sparkgap.engines import traces
 from sparkgap.engines.base import ReplayEngine
 from sparkgap.report.record import Compile, Fallback, Report
 
@@ -45,7 +46,7 @@ class Watch:
         self.settle_between_steps()
         started = time.perf_counter()
         try:
-            with self.show_compiling():
+            with self.show_compiling(), traces.label("[Compile]"):
                 yield
         finally:
             elapsed = time.perf_counter() - started

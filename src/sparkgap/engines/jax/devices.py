@@ -4,6 +4,7 @@ import glob
 import os
 import re
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from importlib import import_module, metadata, util
 from typing import Any
 
@@ -115,6 +116,16 @@ def memory(device: torch.device) -> Memory | None:
 
 def compiles() -> int:
     return len(cache.compile_times)
+
+
+def label(name: str) -> AbstractContextManager[None]:
+    return jax.profiler.TraceAnnotation(name)
+
+
+def recording(folder: str) -> AbstractContextManager[None]:
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0  # A compile alone has more Python calls than a trace has room for.
+    return jax.profiler.trace(folder, profiler_options=options)
 
 
 def start(index: int) -> ReplayEngine:

@@ -3,12 +3,13 @@
 import functools
 import os
 import warnings
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, TypeVar
 
 import torch
 import torch_xla.core.xla_model as xm
+from torch_xla.debug import profiler
 
 from sparkgap.cluster import libtpu
 from sparkgap.cluster.hosts import Hosts
@@ -110,6 +111,19 @@ def memory(device: torch.device) -> Memory | None:
 
 def compiles() -> int:
     return private.graphs.compile_count()
+
+
+def label(name: str) -> AbstractContextManager[None]:
+    return private.graphs.trace_span(name)
+
+
+@contextmanager
+def recording(folder: str) -> Iterator[None]:
+    profiler.start_trace(folder)
+    try:
+        yield
+    finally:
+        profiler.stop_trace()
 
 
 def start(index: int) -> ReplayEngine:

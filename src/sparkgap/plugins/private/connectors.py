@@ -74,6 +74,18 @@ def _wrap(package: str, module: ModuleType) -> None:
         return self.strategy._precision_for(self._precision_flag, self._precision_plugin_flag)
 
     connector.__init__, connector._check_and_init_precision = init, precision
+    if not is_fabric:
+        register_post_import_hook(_wrap_profiler, f"{package}.trainer.setup")
+
+
+def _wrap_profiler(setup: Any) -> None:
+    stock = setup._init_profiler
+
+    @functools.wraps(stock)
+    def init_profiler(trainer: Any, profiler: Any) -> None:
+        stock(trainer, getattr(trainer.strategy, "_profiler_for", lambda flag: flag)(profiler))
+
+    setup._init_profiler = init_profiler
 
 
 def _check_packages(flags: Flags, package: str) -> None:

@@ -16,6 +16,7 @@ from sparkgap.state import agreement, optimizer_state, placement, random_state
 
 from ..namespace import FOR_TRAINER, Precision, SIGTERMException, Strategy, Trainer, pytorch, reset_seed
 from ..private import loaders, loops
+from ..profiler import XLAProfiler
 from ..strategy import DeviceStrategy
 from ..topology.mesh import Mesh
 from . import fit, hooks
@@ -157,6 +158,9 @@ class TrainerStrategy(DeviceStrategy, Strategy):
     @override
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)
+        profiler = None if self.lightning_module is None else self.lightning_module.trainer.profiler  # type: ignore[attr-defined]
+        if isinstance(profiler, XLAProfiler):  # Lightning tears it down only after a run that succeeds.
+            profiler.finish()
         if isinstance(exception, SIGTERMException) and self._fit:
             self._fit.save_for_resuming()
 
@@ -187,6 +191,11 @@ class TrainerStrategy(DeviceStrategy, Strategy):
         if self._fit and not run.has_saved:  # The Tuner saves and reloads within one run, which is no resume.
             place = self._fit.trainer.global_rank, self._fit.trainer.world_size
             self._fit.resumed_state = random_state.read(checkpoint, *place, self._resumed_path, needs_position=True)
+
+    def _profiler_for(self, flag: Any) -> Any:
+        """Lightning's own profiler for XLA needs torch_xla, cuts the graph at each step, and writes no file."""
+        is_ours = isinstance(flag, str) and flag.lower() == "xla" and self.accelerator.backend.device_type == "xla"
+        return XLAProfiler() if is_ours else flag
 
     @property
     def _resumed_path(self) -> str | Path | None:

@@ -20,6 +20,7 @@ from sparkgap.core import torch_private
 from sparkgap.core.locations import Frame
 from sparkgap.core.torch_private import storage_id, version
 from sparkgap.core.trees import tensors_in
+from sparkgap.engines import traces
 from sparkgap.engines.base import DeviceLost, HostRoundTrip, MeshEngine, ReplayEngine, TensorFunction
 from sparkgap.engines.lazy import bounds
 from sparkgap.replay.capture import shapes
@@ -178,7 +179,8 @@ class _Variant:
         return found
 
     def _run(self, tensors: Sequence[Tensor]) -> list[Any]:
-        results = list(self._program(tensors))
+        with traces.program("a piece, forward"):
+            results = list(self._program(tensors))
         if self._bumped:
             increment_version([tensors[index] for index in self._bumped])
         return results
@@ -262,7 +264,8 @@ class _Variant:
             with _compiling(self._shop):
                 function = partial(self._backward_from, given, backward.saved, set())
                 backward.program = self._engine.compile(function, tensors)
-        return backward.program(tensors)
+        with traces.program("a piece, backward"):
+            return backward.program(tensors)
 
     def _backward_from(
         self, given: tuple[int, ...], slots: list[int], used: set[int], tensors: Sequence[Tensor]

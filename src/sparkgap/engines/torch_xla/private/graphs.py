@@ -25,6 +25,8 @@ tensor_id = _C._xla_get_tensor_id
 """A number that is never reused, and that changes with most in-place updates."""
 value_id = _C._unique_id_for_ir_and_data
 """The address of a tensor's graph node. It changes with every in-place update, and is reused once freed."""
+trace_span = _C.profiler.TraceMe
+"""The public `Trace` also opens a scope of the graph, within which a cut fails."""
 refresh_views = _C._check_tensor_need_materialization
 """Record the operations that bring stale views up to date, as a side effect of asking about them."""
 replace = _C._replace_xla_tensor
