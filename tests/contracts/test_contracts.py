@@ -95,16 +95,23 @@ class TestDynamo:
 
 
 class TestLightning:
-    def test_log_again_equals_log(self):
+    @pytest.mark.parametrize(
+        "options",
+        [{}, {"on_epoch": True}, {"sync_dist": True}, {"on_step": False, "on_epoch": True, "reduce_fx": "max"}],
+    )
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+    def test_log_again_equals_log(self, options, dtype):
         class Logging(Net):
             shortcut = False
 
             def on_train_batch_end(self, outputs, batch, batch_idx):
-                value, hook = outputs["loss"], "on_train_batch_end"
+                value, hook = outputs["loss"].to(dtype), "on_train_batch_end"
                 if self.shortcut and batch_idx:
-                    assert logged.log_again(self.trainer, hook, "twin", value, batch_idx + 1)
+                    assert logged.log_again(self.trainer, hook)("twin", value, batch_idx + 1)
                 else:
-                    self.log("twin", value, on_epoch=True, batch_size=batch_idx + 1)
+                    self.log("twin", value, batch_size=batch_idx + 1, **options)
+                state = vars(self.trainer._results[f"{hook}.twin"]).items()
+                self.seen.append({name: each for name, each in state if isinstance(each, torch.Tensor | int | None)})
 
         assert_same(
             fit(type("Short", (Logging,), {"shortcut": True}), "cpu").observed(), fit(Logging, "cpu").observed()

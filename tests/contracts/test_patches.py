@@ -108,7 +108,7 @@ def test_every_reader_of_logged_values_passes_the_wrapper():
                 self.seen.append("read" in calls)
 
     calls, fitter, module = [], trainer("cpu", limit_train_batches=1), Reading()
-    with logged.TrainingValues(fitter).wrapping(partial(note, "read"), partial(note, "end")):
+    with logged.Values(fitter).wrapping(partial(note, "read"), partial(note, "end")):
         fitter.fit(module)
     assert module.seen == [True] * 3 and calls.count("end") == 1 and calls[-1] == "read"
 

@@ -1,8 +1,13 @@
 """The host goes on to the next batch while the device works, and nobody sees older values for it."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 from harness import Counts, Evaluated, Net, assert_same, fit, loader, matches_cpu
+from torchmetrics import MetricCollection
+from torchmetrics.classification import MulticlassAccuracy, MulticlassRecall
 
 pytestmark = pytest.mark.xla
 
@@ -107,3 +112,83 @@ def test_hooks_see_the_values_of_the_step_that_just_ran():
             return loader(extra_rows=3)
 
     matches_cpu(Reading, log_every_n_steps=50, val_check_interval=5, max_epochs=2, max_steps=21)
+
+
+class Measured(Evaluated):
+    """Notes, each time that a batch has been fetched, whether the step before has yet to feed its metric."""
+
+    def __init__(self):
+        super().__init__()
+        self.accuracy = MulticlassAccuracy(4)
+        self.both = MetricCollection([MulticlassAccuracy(4), MulticlassRecall(4)])
+        self.states = {"train": vars(self.accuracy), "validate": vars(self.both["MulticlassAccuracy"])}
+        self.lags = {"train": [], "validate": []}
+
+    def training_step(self, batch, batch_idx):
+        self.log("batch_accuracy", self.accuracy(self.net(batch[0]), batch[1]))
+        self.log("accuracy", self.accuracy, on_epoch=True)
+        return super().training_step(batch, batch_idx)
+
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
+        self.both.update(self.net(batch[0]), batch[1])
+        self.log_dict(self.both)
+        self.log("val_loss", self.loss(batch), prog_bar=True)
+
+    def val_dataloader(self):
+        return loader(4, extra_rows=3)
+
+    def on_before_batch_transfer(self, batch, dataloader_idx):
+        lags = self.lags[stage := self.trainer.state.stage]
+        lags.append(len(lags) - self.states[stage]["_update_count"])
+        return batch
+
+
+@pytest.mark.parametrize("accumulated", [1, 3])
+def test_metrics_wait_for_the_next_batch_in_training_and_in_evaluation(accumulated):
+    run = matches_cpu(
+        Measured, "require", log_every_n_steps=50, num_sanity_val_steps=0, accumulate_grad_batches=accumulated
+    )
+    assert run.module.lags == {"train": [0, 0] + [1] * 10, "validate": [0, 0, 1, 1, 1]}
+    assert type(run.module.accuracy) is MulticlassAccuracy and "_sparkgap_catch_up" not in vars(run.module.accuracy)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda metric: metric.tp.clone(),
+        lambda metric: metric.compute(),
+        lambda metric: metric.reset(),
+        lambda metric: setattr(metric, "tp", torch.zeros(4, dtype=torch.int64)),
+        lambda metric: copy.deepcopy(metric).update_count,
+        lambda metric: pickle.loads(pickle.dumps(metric)).tp,
+    ],
+    ids=["state", "compute", "reset", "assignment", "copy", "pickle"],
+)
+def test_any_use_of_a_waiting_metric_sees_the_latest_step(use):
+    class Using(Measured):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            if batch_idx % 4 == 2:
+                self.seen.append(use(self.accuracy))
+
+    matches_cpu(Using, "require", log_every_n_steps=50, limit_val_batches=0)
+
+
+@pytest.mark.parametrize("on_step", [False, True])
+def test_evaluation_logs_late_with_the_cpus_values_for_each_loader(on_step):
+    class Several(Evaluated):
+        def validation_step(self, batch, batch_idx, dataloader_idx):
+            loss = self.loss(batch)
+            self.log_dict({"a": loss, "b": 2 * loss}, on_step=on_step, on_epoch=True)
+            self.log("count", 3.0)
+            self.log("largest", loss, reduce_fx="max")
+
+        def on_validation_batch_end(self, outputs, batch, batch_idx, dataloader_idx):
+            self.log("own", float(batch_idx), on_step=True)
+
+        def on_validation_epoch_end(self):
+            self.seen.append(dict(self.trainer.callback_metrics))
+
+        def val_dataloader(self):
+            return [loader(3, extra_rows=3), loader(4)]
+
+    matches_cpu(Several, "require", val_check_interval=6)

@@ -77,8 +77,15 @@ def walk(
 
 
 def leaves(value: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[Any]:
-    found: list[Any] = []
-    walk(value, found.append, lambda *_: None, is_leaf)
+    if is_leaf is not None and is_leaf(value):
+        return [value]
+    if type(value) is not tuple and type(value) is not list:
+        if (items := children(value)) is None:
+            return [value]
+        value = items.values()
+    found = []
+    for item in value:
+        found += leaves(item, is_leaf)
     return found
 
 

@@ -4,7 +4,7 @@ They check their inputs with operations of data-dependent shape, each of which w
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -17,6 +17,7 @@ from sparkgap.replay.capture.effects import Call
 
 MAX_ELEMENTS = 2**20
 """Larger inputs, such as a language model's logits, are reduced on the device instead of being fetched."""
+_CATCH_UP = "_sparkgap_catch_up"
 
 
 class HostMetrics:
@@ -28,6 +29,7 @@ class HostMetrics:
         self._originals: list[tuple[Metric, dict[str, Any]]] = []
         self._found: dict[int, list[Metric]] = {}
         self._depth = 0
+        self.waiting: list[Module] = []
 
     def takes(self, call: Call) -> bool:
         owner = call.owner
@@ -68,7 +70,20 @@ class HostMetrics:
         with self._nested():
             return call.make()
 
+    def postpone(self, owners: Iterable[Any], catch_up: Callable[[], None]) -> None:
+        """Calls on these metrics are yet to be made. Until `resume`, any use of one first calls `catch_up`."""
+        metrics = {id(each): each for owner in owners for each in owner.modules()}
+        for metric in metrics.values():
+            vars(metric)[_CATCH_UP] = catch_up
+            object.__setattr__(metric, "__class__", _waiting(type(metric)))  # type: ignore[arg-type]
+        self.waiting = list(metrics.values())
+
+    def resume(self) -> None:
+        while self.waiting:
+            _wake(self.waiting.pop())
+
     def release(self) -> None:
+        self.resume()
         for metric, methods in self._originals:
             vars(metric).update(methods)
         self._originals.clear()
@@ -108,6 +123,29 @@ class HostMetrics:
             yield
         finally:
             self._depth -= 1
+
+
+@functools.cache
+def _waiting(kind: type) -> type:
+    """Only a class sees each read of an object's state."""
+
+    def after_catching_up(access: Callable[..., Any]) -> Callable[..., Any]:
+        def method(metric: Module, *args: Any) -> Any:
+            _wake(metric)()
+            return access(metric, *args)
+
+        return method
+
+    methods = {"__getattribute__": after_catching_up(getattr), "__setattr__": after_catching_up(setattr)}
+    return type(kind)(kind.__name__, (kind,), {"__module__": kind.__module__, **methods})
+
+
+def _wake(metric: Module) -> Callable[[], None]:
+    """Give a metric its own class back, and return what it was waiting for."""
+    attributes = object.__getattribute__(metric, "__dict__")
+    if _CATCH_UP in attributes:
+        object.__setattr__(metric, "__class__", type(metric).__base__)
+    return attributes.pop(_CATCH_UP, lambda: None)
 
 
 def _outermost_metrics(root: Any) -> Iterator[Metric]:

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
+import torch
 from torch import Tensor
 
 from ..namespace import LightningModule, Trainer
@@ -26,29 +27,40 @@ def present_hook(module: LightningModule) -> str | None:
     return module._current_fx_name
 
 
-def log_again(trainer: Trainer, hook: str, name: str, value: Tensor, batch_size: int | None) -> bool:
-    """Repeat a `self.log` call of a host scalar without its checks, which take longer than a small model's step.
+def log_again(trainer: Trainer, hook: str) -> Callable[[str, Tensor, int | None], bool] | None:
+    """A function that repeats a `self.log` call of a host scalar, given its name, value and batch size.
 
-    The caller knows that a call with the same options has passed them. Returns False if the full call is needed.
+    It leaves out the checks, which take longer than a small model's step, so the caller must know that a call with the
+    same options has passed them. It may keep the value, and returns False if the full call is needed.
     """
     results, connector = trainer._results, trainer._logger_connector
     if results is None or results.dataloader_idx is not None or connector.should_reset_tensors(hook):
-        return False
-    key = f"{hook}.{name}"
-    metric = results.get(key)
-    if metric is None or not metric.is_tensor or not metric.value.is_cpu:
-        return False
-    results.update_metrics(key, value, results._extract_batch_size(metric, batch_size, metric.meta))
-    connector._current_fx = hook
-    return True
+        return None
+
+    def log(name: str, value: Tensor, batch_size: int | None) -> bool:
+        metric = results.get(f"{hook}.{name}")
+        if metric is None or not metric.is_tensor or not metric.value.is_cpu:
+            return False
+        meta, state = metric.meta, vars(metric)
+        if meta.on_epoch or meta._sync._should or value.dtype is not torch.float32:
+            metric.forward(value, results._extract_batch_size(metric, batch_size, meta))
+        else:  # Nothing is reduced.
+            state["value"] = state["_forward_cache"] = value
+            state["_computed"], state["_update_count"] = None, state["_update_count"] + 1
+        state["has_reset"], connector._current_fx = False, hook
+        return True
+
+    return log
 
 
-class TrainingValues:
-    """The values that a fit's training batches have logged."""
+class Values:
+    """The values that the batches of one loop have logged: by default, of a fit's training."""
 
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer = trainer
-        self._results, self._connector = trainer.fit_loop.epoch_loop._results, trainer._logger_connector
+    def __init__(self, trainer: Trainer, hook: str = "training_step") -> None:
+        epochs = trainer.fit_loop.epoch_loop
+        validation = epochs.val_loop if trainer.state.fn == "fit" else trainer.validate_loop
+        loop: Any = {"training_step": epochs, "validation_step": validation}.get(hook, trainer.test_loop)
+        self._trainer, self._results, self._connector = trainer, loop._results, trainer._logger_connector
 
     @property
     def batch(self) -> tuple[Any, Any]:

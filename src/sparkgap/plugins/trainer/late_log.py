@@ -1,4 +1,4 @@
-"""Decide when a replayed training step's `self.log` calls are made."""
+"""Decide when a replayed step's `self.log` calls are made."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,12 +15,13 @@ _NO_BATCH = (None, None)
 class LateLog:
     """Postpones the calls until someone reads logged values, or the next step is launched.
 
-    The progress bar does not count as a reader: it shows the values of the step before.
+    The progress bar does not count as a reader: it shows the values of the step before. Nor does a read of one
+    batch's values in evaluation, where only calls that log for the epoch are postponed.
     """
 
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer = trainer
-        self._values = logged.TrainingValues(trainer)
+    def __init__(self, trainer: Trainer, hook: str) -> None:
+        self._trainer, self._is_training = trainer, hook == "training_step"
+        self._values = logged.Values(trainer, hook)
         self._log: Callable[[], Any] | None = None
         self._batch: tuple[Any, Any] = _NO_BATCH
         self._end_batch: Callable[[], None] | None = None
@@ -59,12 +60,13 @@ class LateLog:
         bar = self._trainer.progress_bar_callback
         with ExitStack() as stack:
             stack.enter_context(self._values.wrapping(self._read, self._end_or_wait))
-            if bar:
+            if bar and self._is_training:
                 stack.enter_context(mock.patch.object(bar, "get_metrics", partial(self._read_for_bar, bar.get_metrics)))
             yield
 
     def _read(self, read: Callable[..., Any], *args: Any) -> Any:
-        if not self._is_bar:
+        is_of_batch = any(args)  # It is `on_step`, if there is one.
+        if not self._is_bar and (self._is_training or not is_of_batch):
             self.flush()
         return read(*args)
 

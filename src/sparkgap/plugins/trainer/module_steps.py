@@ -1,25 +1,50 @@
 """What the steps of a LightningModule have in common: `self.log`, and evaluation."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from numbers import Number
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torchmetrics import Metric, MetricCollection
 
+from sparkgap.core.trees import leaves
 from sparkgap.replay.capture import effects
 from sparkgap.replay.capture.effects import Call
 from sparkgap.replay.capture.policy import Policy, StandIn
 from sparkgap.replay.capture.recorder import Recording
+from sparkgap.replay.programs import Outcome
 from sparkgap.replay.session import Session
 from sparkgap.replay.step import Step
 from sparkgap.report.record import Unreplayable
 
 from ..namespace import LightningModule, Trainer
 from ..private import logged
+from .late_log import LateLog
 
 _LOGGING = ("log", "log_dict")
+_METRICS = (Metric, MetricCollection)
+_LOGGED = (Tensor, float, int, effects.Later, *_METRICS)
+
+
+def _log_later(name: str, owner: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Dynamo traces this in place of `self.log` and `self.log_dict`."""
+    values = []
+    if name == "log" and len(args) == 2:
+        values = [args]
+    elif name == "log_dict" and len(args) == 1 and type(args[0]) is dict:
+        values = list(args[0].items())
+    is_plain = all([isinstance(option, (str, int, type(None))) for option in kwargs.values()])  # noqa: C419
+    if values and is_plain and all([_is_device_scalar(pair[1]) for pair in values]):  # noqa: C419
+        for key, value in values:
+            effects.scalar_later(owner, (key, kwargs), value)
+    else:
+        effects.tell_later(name, owner, *args, **kwargs)
+
+
+def _is_device_scalar(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dim() == 0 and value.dtype == torch.float32 and not value.is_cpu
 
 
 class _ModulePolicy(Policy):
@@ -29,7 +54,7 @@ class _ModulePolicy(Policy):
     def attribute(self, owner: Any, name: str) -> StandIn | None:
         # The user's own `log` belongs to the step, so it must run in place.
         if owner is self._module and name in _LOGGING and _has_stock(owner, "log") and _has_stock(owner, name):
-            return effects.tell_later
+            return _log_later
         if isinstance(owner, Trainer) and name in ("callback_metrics", "logged_metrics", "progress_bar_metrics"):
             raise Unreplayable(
                 "reads values that self.log has stored", remedy="Read them in a hook such as on_train_batch_start."
@@ -48,6 +73,63 @@ class ModuleStep(Step):
         self._trainer, self._module, self._hook = trainer, trainer.lightning_module, name
         super().__init__(session, self._module, name, _ModulePolicy(self._module), context)
         self._accepted: dict[str, dict[str, Any]] = {}
+        self._late_log = LateLog(trainer, name)
+
+    @contextmanager
+    def attached(self) -> Iterator[Self]:
+        try:
+            with self._late_log.installed():
+                yield self
+        finally:
+            self.release()
+
+    def run(self, args: Sequence[Any], kwargs: dict[str, Any], plain_step: Callable[[], Any]) -> Any:
+        if self._session.metrics.waiting:  # Dynamo's guards look at their classes.
+            self._late_log.flush()
+        return super().run(args, kwargs, plain_step)
+
+    def _finish(self, recording: Recording, outcome: Outcome) -> Any:
+        self._watch.count("replayed", trains=False)
+        self._perform_or_postpone(recording, None)
+        return recording.result
+
+    def _trace(self, step: Callable[[], Any]) -> Any:
+        self._late_log.flush()
+        return super()._trace(step)
+
+    def _perform_or_postpone(self, recording: Recording, loss: Tensor | None) -> None:
+        """Waiting for values now would leave the host idle while the device works."""
+        self._late_log.flush()  # The step before is logged while the device works on this one.
+        appends = [call for call in recording.calls if type(call.owner) is list]
+        others = [call for call in recording.calls if type(call.owner) is not list]
+        has_results = any(call.result is not None for call in others)
+        kept = leaves((recording.result, [call.args for call in appends])) if has_results else ()
+        if not others or not all(map(self._can_wait, others)) or effects.Later in map(type, kept):
+            self._perform(recording)
+            return
+        for call in appends:
+            call.make()
+        given = leaves([loss, *((call.owner, call.args, call.kwargs) for call in others)], _is_metric)
+        remote = [each for each in given if isinstance(each, Tensor) and not each.is_cpu]
+        fetch, metrics = self._engine.download_later(remote), self._session.metrics
+
+        def perform() -> None:
+            metrics.resume()
+            self._perform(Recording(calls=others), dict(zip(map(id, remote), fetch(), strict=True)))
+
+        metrics.postpone(filter(_is_metric, given), self._late_log.flush)
+        self._late_log.postpone(perform)
+
+    def _can_wait(self, call: Call) -> bool:
+        if not self._is_log(call):
+            return effects.is_on_result(call) or self._session.metrics.takes(call)
+        if call.name == effects.COLUMN:
+            return self._may_train or not any(options.get("on_step") for _, options in call.args[0].notes)
+        if not self._may_train and (call.kwargs.get("on_step") or len(call.args) > 2):
+            return False
+        values: Any = call.args[:1] if call.name == "log_dict" else call.args[1:2]
+        values = values[0].values() if values and type(values[0]) is dict else values
+        return bool(values) and all(isinstance(each, _LOGGED) for each in values)
 
     def _check_configuration(self) -> None:
         if "dataloader_iter" in self._parameters:
@@ -59,7 +141,7 @@ class ModuleStep(Step):
         return _has_stock(self._module, "log")
 
     def _is_log(self, call: Call) -> bool:
-        return call.owner is self._module and call.name in _LOGGING
+        return call.owner is self._module and call.name in (*_LOGGING, effects.COLUMN)
 
     def _runs_on_host(self, call: Call) -> bool:
         return self._is_log(call) or super()._runs_on_host(call)
@@ -71,30 +153,42 @@ class ModuleStep(Step):
     def _make(self, call: Call, on_host: bool) -> Any:
         if not self._is_log(call):
             return super()._make(call, on_host)
+        if call.name == effects.COLUMN:
+            return self._log(call.args[0].notes, torch.unbind_copy(call.args[1]))  # type: ignore[func-returns-value,arg-type]
         if call.name == "log" and len(call.args) == 2:
-            return self._log(call.args[0], call.args[1], call.kwargs)
+            return self._log([(call.args[0], call.kwargs)], [_for_log(call.args[1])])
         if call.name == "log_dict" and len(call.args) == 1 and type(call.args[0]) is dict:
-            for name, value in call.args[0].items():
-                self._log(name, value, call.kwargs)
-            return None
+            return self._log([(name, call.kwargs) for name in call.args[0]], map(_for_log, call.args[0].values()))
         return call.make()
 
-    def _log(self, name: str, value: Any, kwargs: dict[str, Any]) -> None:
-        if isinstance(value, Number):  # Lightning would put it on the module's device.
-            value = torch.tensor(
-                value, dtype=torch.promote_types(torch.get_default_dtype(), torch.float32), device="cpu"
-            )
-        options = {**kwargs, "batch_size": None}
-        is_repeat = (
-            isinstance(value, Tensor) and value.is_cpu and value.dim() == 0 and self._accepted.get(name) == options
-        )
-        if not (is_repeat and logged.log_again(self._trainer, self._hook, name, value, kwargs.get("batch_size"))):
-            type(self._module).log(self._module, name, value, **kwargs)
-            self._accepted[name] = options
+    def _log(self, notes: Sequence[tuple[str, dict[str, Any]]], values: Iterable[Any]) -> None:
+        """A note has the name and the options. Nobody else holds a value that is a tensor."""
+        again = logged.log_again(self._trainer, self._hook)
+        for (name, kwargs), value in zip(notes, values, strict=True):
+            options = {**kwargs, "batch_size": None}
+            is_scalar = type(value) is Tensor and value.is_cpu and not value.dim()
+            if not (
+                again
+                and is_scalar
+                and self._accepted.get(name) == options
+                and again(name, value, kwargs.get("batch_size"))
+            ):
+                type(self._module).log(self._module, name, value, **kwargs)
+                self._accepted[name] = options
 
     def _end_traced(self) -> None:
         super()._end_traced()
         logged.fetch_step_values(self._trainer, self._engine.download)
+
+
+def _for_log(value: Any) -> Any:
+    if isinstance(value, Number):  # Lightning would put it on the module's device.
+        return torch.tensor(value, dtype=torch.promote_types(torch.get_default_dtype(), torch.float32), device="cpu")
+    return value.detach().clone() if isinstance(value, Tensor) and value.is_cpu else value
+
+
+def _is_metric(value: Any) -> bool:
+    return isinstance(value, _METRICS)
 
 
 def _has_stock(module: LightningModule, name: str) -> bool:

@@ -49,8 +49,8 @@ class ReplayedSteps(PlainSteps):
             return self.training.run(args, kwargs, stock) if self._trainer.state.fn == "fit" else stock()
         if name not in self._evaluations:
             context = getattr(self._trainer.precision_plugin, f"{name.replace('validation', 'val')}_context")
-            self._evaluations[name] = ModuleStep(self._session, self._trainer, name, context)
-            self._run.cleanup.callback(self._evaluations[name].release)
+            step = ModuleStep(self._session, self._trainer, name, context)
+            self._evaluations[name] = self._run.cleanup.enter_context(step.attached())
         try:
             return self._evaluations[name].run(args, kwargs, stock)
         finally:

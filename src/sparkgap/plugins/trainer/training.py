@@ -12,7 +12,7 @@ A batch takes one of four paths through these:
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -20,7 +20,6 @@ from torch.optim import Optimizer
 
 from sparkgap.cluster.spec import Spec
 from sparkgap.core import locations
-from sparkgap.core.trees import tensors_in
 from sparkgap.replay.capture.dynamo import frames
 from sparkgap.replay.capture.effects import Call
 from sparkgap.replay.capture.recorder import Recording
@@ -36,7 +35,6 @@ from sparkgap.report.watch import Path
 from ..namespace import Trainer
 from ..private import closures, logged, loops
 from . import hooks
-from .late_log import LateLog
 from .module_steps import ModuleStep
 from .plain import Stock, then
 
@@ -44,11 +42,12 @@ from .plain import Stock, then
 class TrainingStep(ModuleStep):
     """Runs the training batches of one fit."""
 
+    _may_train = True
+
     def __init__(self, session: Session, trainer: Trainer, strategy_class: type) -> None:
         super().__init__(session, trainer, "training_step", trainer.precision_plugin.train_step_context)
         self._strategy_class = strategy_class
         self._updater, self._interrupt = session.updater, session.interrupt
-        self._late_log = LateLog(trainer)
         self._logs = Recording()
         self._own_log = frames.apart(self._log_later)
         self._batch_is_counted = False
@@ -57,17 +56,17 @@ class TrainingStep(ModuleStep):
         self._fusable: tuple[Optimizer, closures.Stoppable] | None = None
 
     @contextmanager
-    def attached(self) -> Iterator["TrainingStep"]:
+    def attached(self) -> Iterator[Self]:
+        trainer = self._trainer
         try:
             with (
-                closures.accepting_finished_steps(self._trainer),
-                closures.reading_signature_once(self._trainer),
-                self._late_log.installed(),
+                super().attached(),
+                closures.accepting_finished_steps(trainer),
+                closures.reading_signature_once(trainer),
             ):
                 yield self
         finally:
             self._outcome = None
-            self.release()
 
     def upload(self, tensors: Sequence[Tensor], specs: Sequence[Spec]) -> list[Tensor]:
         return (self._updater.planner.upload_beside if self._replayed else self._engine.upload)(tensors, specs)
@@ -162,7 +161,6 @@ class TrainingStep(ModuleStep):
 
     def _finish(self, recording: Recording, outcome: Outcome) -> Any:
         self._count("replayed")
-        self._late_log.flush()  # The step before is logged while the device works on this one.
         self._perform_or_postpone(recording, outcome.loss)
         if outcome.loss is None:
             return recording.result
@@ -172,26 +170,6 @@ class TrainingStep(ModuleStep):
         else:
             self._outcome = outcome
         return closures.FinishedStep(outcome.loss, recording.result)
-
-    def _perform_or_postpone(self, recording: Recording, loss: Tensor | None) -> None:
-        """Waiting for logged values now would leave the host idle while the device works."""
-        logs = [call for call in recording.calls if not _grows_list(call)]
-        if not logs or not all(map(self._logs_plain_values, logs)):
-            self._perform(recording)
-            return
-        for call in filter(_grows_list, recording.calls):
-            call.make()
-        recording.calls = logs
-        remote = [t for t in tensors_in([loss, *(call.args for call in logs)]) if not t.is_cpu]
-        fetch = self._engine.download_later(remote)
-        self._late_log.postpone(lambda: self._perform(recording, dict(zip(map(id, remote), fetch(), strict=True))))
-
-    def _logs_plain_values(self, call: Call) -> bool:
-        """A metric object that is logged would be read later than the step meant."""
-        if not self._is_log(call) or not call.args:
-            return False
-        values = call.args[0].values() if type(call.args[0]) is dict else call.args[1:2]
-        return bool(values) and all(isinstance(value, Tensor | float | int) for value in values)
 
     def _in_pieces(self, pieces: Pieces, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if not self._has_stock_log():
@@ -231,7 +209,3 @@ class TrainingStep(ModuleStep):
 
     def _origin_of_optimizer(self) -> str:
         return locations.definition(self._module.configure_optimizers)
-
-
-def _grows_list(call: Call) -> bool:
-    return type(call.owner) is list

@@ -14,6 +14,7 @@ from torch import Tensor
 from sparkgap.core import trees
 from sparkgap.engines.base import ReplayEngine
 
+COLUMN = "a column of scalars"
 _pending: list[tuple[Any, ...]] = []
 
 
@@ -85,6 +86,32 @@ def measure_later(name: str, owner: Any, /, *args: Any, **kwargs: Any) -> Later:
     return result
 
 
+class Column:
+    """Notes on scalars that travel as one vector. As a program's result, each would cost more than logging it does."""
+
+    def __init__(self) -> None:
+        self.notes: list[Any] = []
+        self.scalars: list[Tensor] = []
+
+
+def scalar_later(owner: Any, note: Any, scalar: Tensor) -> None:
+    """Consecutive calls become one with the name `COLUMN`, whose arguments are a `Column` and the vector."""
+    if not _pending or _pending[-1][1] != COLUMN:
+        _pending.append((owner, COLUMN, (Column(),), {}, None))
+    column = _pending[-1][2][0]
+    column.notes.append(note)
+    column.scalars.append(scalar.detach().clone())
+
+
+def stack_columns() -> None:
+    """Call this at the end of a step."""
+    for position, call in enumerate(_pending):
+        if call[1] == COLUMN:
+            (column,) = call[2]
+            _pending[position] = (call[0], COLUMN, (column, torch.stack(column.scalars)), {}, None)
+            column.scalars = []
+
+
 class _Held:
     """What a container held. Dynamo cannot copy every kind, so that happens after the step."""
 
@@ -128,6 +155,11 @@ def take() -> list[Call]:
     return calls
 
 
+def is_on_result(call: Call) -> bool:
+    """Whether it is one of the operations of `Later`."""
+    return call.owner is operator or call.owner is torch
+
+
 def perform(
     calls: Sequence[Call],
     engine: ReplayEngine,
@@ -136,7 +168,7 @@ def perform(
     copies: dict[int, Tensor],
 ) -> None:
     """Make the calls in order. Those that `on_host` picks get host copies of their tensors, fetched together."""
-    hosted = [call.owner is operator or call.owner is torch or on_host(call) for call in calls]
+    hosted = [is_on_result(call) or on_host(call) for call in calls]
     given = [(call.args, call.kwargs) for call, is_hosted in zip(calls, hosted, strict=True) if is_hosted]
     remote = [tensor for tensor in trees.tensors_in(given) if not tensor.is_cpu and id(tensor) not in copies]
     if remote:

@@ -47,6 +47,7 @@ def _entry(self: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) ->
     result = getattr(self, name)(*args, **kwargs)
     if isinstance(result.get("loss") if type(result) is dict else result, effects.Later) and torch.is_grad_enabled():
         raise NotImplementedError("a result that comes later")
+    effects.stack_columns()
     return result
 
 
