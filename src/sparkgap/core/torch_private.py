@@ -72,6 +72,10 @@ def swap_contents(tensor: Tensor, other: Tensor) -> None:
         tensor._post_accumulate_grad_hooks = late_hooks
 
 
+def have_gradient_hooks(tensors: list[Tensor]) -> bool:
+    return any(any(map(attrgetter(name), tensors)) for name in ("_backward_hooks", "_post_accumulate_grad_hooks"))
+
+
 def gradient_hook(tensor: Tensor) -> Callable[..., Any] | None:
     hooks = tensor._backward_hooks or tensor._post_accumulate_grad_hooks
     return next(iter(hooks.values())) if hooks else None

@@ -5,6 +5,8 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import compress, count
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +26,7 @@ from sparkgap.report.record import Unreplayable
 from sparkgap.report.watch import Watch
 
 MAX_PROGRAMS = 64
+_is_leaf = attrgetter("is_leaf")
 
 Context = Callable[[], AbstractContextManager[Any]]
 
@@ -80,7 +83,9 @@ class Programs:
             if len(set(storages)) < len(storages) and any(storages.count(storages[i]) > 1 for i in rehearsal.mutated):
                 raise Unreplayable("changes a tensor in place and also uses a view of it from outside the step")
         has_grad = rehearsal.returned[len(recording.slots) + 1 :]
-        learners = [tensor for tensor, gets_one in zip(recording.inputs, has_grad, strict=False) if gets_one]
+        learners = list(compress(recording.inputs, has_grad))
+        if all(map(_is_leaf, learners)) and not torch_private.have_gradient_hooks(learners):
+            return learners
         for tensor in learners:
             if not tensor.is_leaf:
                 raise Unreplayable("sends gradients into a computation from outside the step", remedy="Move it inside.")
@@ -103,8 +108,8 @@ class Programs:
             return Outcome()
         fusion = None
         if update:
-            positions = {id(tensor): position for position, tensor in enumerate(inputs)}
-            fusion = _Fusion(tuple(positions[id(p)] for p in update.parameters), update.layout, clipping)
+            positions = dict(zip(map(id, inputs), count()))
+            fusion = _Fusion(tuple(map(positions.__getitem__, map(id, update.parameters))), update.layout, clipping)
         function = partial(self._step, graph, objective, fusion)
         arguments = [*inputs, *update.tensors] if update else inputs
         key = (graph, objective, fusion)
@@ -276,8 +281,8 @@ def _add_halves(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _update_alone(layout: Layout, tensors: Sequence[Tensor]) -> list[Tensor]:
-    count = sum(part.size for part in layout)
-    apply_update(layout, tensors[:count], tensors[count : 2 * count], tensors[2 * count :])
+    size = sum(part.size for part in layout)
+    apply_update(layout, tensors[:size], tensors[size : 2 * size], tensors[2 * size :])
     return []
 
 

@@ -1,30 +1,38 @@
 """Softmax and the normalisation layers."""
 
+import math
+from functools import partial
 from typing import Any
 
 from jax import lax
 from jax import numpy as jnp
 
 from sparkgap.engines.jax.arrays import Array
-from sparkgap.engines.jax.lowerings.reductions import total
+from sparkgap.engines.jax.lowerings.reductions import along, total
 from sparkgap.engines.jax.lowerings.table import lowering, table
+
+_sum, _largest = partial(along, jnp.add), partial(along, jnp.maximum)
+
+
+def _mean(x: Array, dims: tuple[int, ...]) -> Array:
+    return _sum(x, dims) / math.prod(x.shape[dim] for dim in dims)
 
 
 def softmax(x: Array, dim: int, *_: Any) -> Array:
-    powers = jnp.exp(x - lax.stop_gradient(x.max(dim, keepdims=True)))
-    return powers / powers.sum(dim, keepdims=True)
+    powers = jnp.exp(x - lax.stop_gradient(_largest(x, dim)))
+    return powers / _sum(powers, dim)
 
 
 def safe_softmax(x: Array, dim: int) -> Array:
     """A row that is all hidden gives zeros."""
-    largest = lax.stop_gradient(x.max(dim, keepdims=True))
+    largest = lax.stop_gradient(_largest(x, dim))
     powers = jnp.exp(x - jnp.where(largest == -jnp.inf, 0, largest))
-    return powers / jnp.where(largest == -jnp.inf, 1, powers.sum(dim, keepdims=True))
+    return powers / jnp.where(largest == -jnp.inf, 1, _sum(powers, dim))
 
 
 def _log_softmax(x: Array, dim: int, *_: Any) -> Array:
-    shifted = x - x.max(dim, keepdims=True)
-    return shifted - jnp.log(jnp.exp(shifted).sum(dim, keepdims=True))
+    shifted = x - _largest(x, dim)
+    return shifted - jnp.log(_sum(jnp.exp(shifted), dim))
 
 
 table(
@@ -32,8 +40,8 @@ table(
         "_softmax": softmax,
         "_safe_softmax": safe_softmax,
         "_log_softmax": _log_softmax,
-        "_softmax_backward_data": lambda grad, y, dim, _: y * (grad - (grad * y).sum(dim, keepdims=True)),
-        "_log_softmax_backward_data": lambda grad, y, dim, _: grad - jnp.exp(y) * grad.sum(dim, keepdims=True),
+        "_softmax_backward_data": lambda grad, y, dim, _: y * (grad - _sum(grad * y, dim)),
+        "_log_softmax_backward_data": lambda grad, y, dim, _: grad - jnp.exp(y) * _sum(grad, dim),
     },
     casts="wide",
     needs_dims=True,
@@ -46,13 +54,13 @@ def _affine(x: Array, weight: Array, bias: Array) -> Array:
 
 
 def _standardised(x: Array, dims: tuple[int, ...], eps: float) -> tuple[Array, Array, Array]:
-    mean = x.mean(dims, keepdims=True)
-    scale = lax.rsqrt(jnp.square(x - mean).mean(dims, keepdims=True) + eps)
+    mean = _mean(x, dims)
+    scale = lax.rsqrt(_mean(jnp.square(x - mean), dims) + eps)
     return (x - mean) * scale, mean, scale
 
 
 def _through_standardising(grad: Array, standard: Array, scale: Array, dims: tuple[int, ...]) -> Array:
-    return scale * (grad - grad.mean(dims, keepdims=True) - standard * (grad * standard).mean(dims, keepdims=True))
+    return scale * (grad - _mean(grad, dims) - standard * _mean(grad * standard, dims))
 
 
 def _wanted(mask: list[bool], *grads: Array) -> list[Array]:

@@ -1,7 +1,7 @@
 """Operators that combine or order the elements along dimensions."""
 
 import math
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,10 @@ from sparkgap.engines.jax import target
 from sparkgap.engines.jax.arrays import Array
 from sparkgap.engines.jax.lowerings.table import lowering, table
 
-# Above this many rows, XLA's CPU backend sums columns with a windowed reduction that it does not vectorise.
+# Above this many values, XLA's CPU backend combines them with a windowed reduction that it does not vectorise.
 _FEW_ROWS = 32
+_MAX_STRETCHES = 32
+"""The time to compile grows with their number."""
 
 
 def axes(x: Array, dims: Any) -> tuple[int, ...]:
@@ -30,6 +32,18 @@ def total(x: Array, dims: Any = None, keepdim: bool = False) -> Array:
         # With one row of ones, XLA would choose a slow matrix-vector loop. So there are two rows of halves.
         return (jnp.full((2, rows), 0.5, x.dtype) @ x.reshape(rows, -1)).sum(0).reshape(kept)
     return x.any(chosen) if x.dtype == bool else x.sum(chosen, x.dtype)
+
+
+def along(combine: Any, x: Array, dims: Any) -> Array:
+    """The sum for `jnp.add`, or the largest for `jnp.maximum`. The dimensions are kept."""
+    chosen, length = axes(x, dims), x.shape[-1]
+    if chosen == (x.ndim - 1,) and length > _FEW_ROWS and target.current.is_plain_cpu:
+        # Stretches of a row are first combined element by element, which XLA vectorises and fuses with what makes them.
+        width = next(
+            (each for each in (32, 16, 24, 8) if length % each == 0 and length <= each * _MAX_STRETCHES), length
+        )
+        x = reduce(combine, [lax.slice_in_dim(x, start, start + width, axis=-1) for start in range(0, length, width)])
+    return (jnp.sum if combine is jnp.add else jnp.max)(x, chosen, keepdims=True)
 
 
 def _mean(x: Array, dims: Any = None, keepdim: bool = False) -> Array:
