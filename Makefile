@@ -73,7 +73,9 @@ bench: $(ENGINES:%=%/installed)
 bench-libraries: .venv-libraries/installed
 	$(NO_METADATA) $(<D)/bin/python benchmarks/libraries.py $(ARGS)
 
-bench-mesh: $(XLA)/installed
+bench-resnet: .venv-libraries/installed .venv-libraries-xla/installed
+	$(NO_METADATA) $(<D)/bin/python benchmarks/speed.py resnet18 $(ARGS)
+
 bench-preflight: $(ONE)/tpu-compiler
 bench-%: $(ONE)/installed
 	$(NO_METADATA) $(ONE)/bin/python benchmarks/$*.py

@@ -25,6 +25,7 @@ from sparkgap import SingleDeviceXLAStrategy, XLAAccelerator, XLAStrategy
 XLAAccelerator.is_available()  # It imports the engine's library.
 
 Tick = Callable[[torch.Tensor], None]
+QUIET = dict.fromkeys(("logger", "enable_progress_bar", "enable_checkpointing", "enable_model_summary"), False)
 _INDUCTOR_CACHE = tempfile.TemporaryDirectory()
 
 
@@ -117,7 +118,8 @@ def on_mesh(sharding: str, workload: Workload, tick: Tick) -> float:
 
     def measure(trainer: L.Trainer, _: Any) -> None:
         state = [tensor for entry in trainer.optimizers[0].state.values() for tensor in entry.values() if tensor.dim()]
-        arrays = [tensor.untyped_storage().value.array for tensor in (*workload.parameters(), *state)]
+        values = {tensor.untyped_storage().value for tensor in (*workload.parameters(), *state)}  # Views share one.
+        arrays = [value.array for value in values]
         shares.append(sum(each.addressable_shards[0].data.nbytes for each in arrays) / sum(a.nbytes for a in arrays))
 
     strategy = XLAStrategy(sharding, split_batches=True, replay="require")
@@ -142,12 +144,4 @@ def fit(workload: L.LightningModule, tick: Tick, *callbacks: L.Callback, **optio
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.simplefilter("ignore")
     callback = L.pytorch.callbacks.LambdaCallback(on_train_batch_end=lambda _, __, outputs, *___: tick(outputs["loss"]))
-    L.Trainer(
-        **options,
-        callbacks=[callback, *callbacks],
-        max_epochs=1,
-        logger=False,
-        enable_progress_bar=False,
-        enable_checkpointing=False,
-        enable_model_summary=False,
-    ).fit(workload)
+    L.Trainer(**options, **QUIET, callbacks=[callback, *callbacks], max_epochs=1).fit(workload)

@@ -15,53 +15,52 @@ from workloads import NAMES
 Results = dict[str, dict[str, timing.Figures]]
 
 OTHER_ENGINE = "sparkgap-torch_xla"
-XLA_PEERS = ("stock", "openxla", "hand-written")
-CONTENDERS = ("sparkgap", OTHER_ENGINE, *XLA_PEERS, "cpu", "inductor", "program", "looped-program")
+USUAL = ("sparkgap", OTHER_ENGINE, "jax", "stock", "cpu", "inductor")
+CONTENDERS = (*USUAL, "openxla", "hand-written", "program", "looped-program")
 PAIR = ("sparkgap", "stock")
+MODELS = ("distilgpt2", "resnet18")
 PLAN = {
     **dict.fromkeys(NAMES, (CONTENDERS, 80)),
-    "distilgpt2": (PAIR, 20),
+    **dict.fromkeys(MODELS, (PAIR, 20)),
     "manual-mlp": ((*PAIR, OTHER_ENGINE), 80),
     "manual-deep": ((*PAIR, OTHER_ENGINE), 40),
 }
 """The contenders and the number of steps for each workload."""
 
-OVER_STOCK = {"mlp": 4.0, "deep": 12.0, "gpt": 2.2, "cnn": 2.7}
+OVER_STOCK = {"mlp": 4.0, "deep": 12.0, "gpt": 2.2, "cnn": 2.7, **dict.fromkeys(MODELS, 1.3)}
+AHEAD_OF = {"deep": ("cpu", "inductor"), **dict.fromkeys(("gpt", "cnn"), ("jax", "cpu", "inductor"))}
 OVER_PROGRAM = {"deep": 2.0, "gpt": 1.15}
+MEANS = {OTHER_ENGINE: 1.0, "stock": 8.0, "jax": 1 / 1.2}
+"""The least geometric mean of the speed over each of these."""
 LOSS_TOLERANCE = 1e-3
 
 
 def targets(results: Results) -> Iterator[Target]:
-    gains = {}
     for workload, figures in results.items():
         ours, stock = figures["sparkgap"], figures.get("stock")
         # The program alone repeats its first learning rate, so its loss is another.
         error = max(abs(other.loss - ours.loss) for name, other in figures.items() if "program" not in name)
         yield Target(f"{workload}: largest difference of final losses", error, most=LOSS_TOLERANCE)
+        for peer in filter(figures.__contains__, (*AHEAD_OF.get(workload, ()), "openxla", "hand-written")):
+            yield Target(f"{workload}: speed, over that of {peer}", figures[peer].step_ms / ours.step_ms, least=1.0)
         if stock is None:
             continue
-        gains[workload] = stock.step_ms / ours.step_ms
-        yield Target(f"{workload}: speed, over stock's", gains[workload], least=OVER_STOCK.get(workload, 1.0))
+        gain = stock.step_ms / ours.step_ms
+        yield Target(f"{workload}: speed, over stock's", gain, least=OVER_STOCK.get(workload, 1.0))
         if workload in NAMES:
-            best = min(figures[peer].step_ms for peer in XLA_PEERS if peer in figures)
-            yield Target(f"{workload}: speed, over the best XLA peer's", best / ours.step_ms, least=1.0)
             yield Target(f"{workload}: time to step 10, over stock's", ours.tenth_step_s / stock.tenth_step_s, most=1.0)
         if workload in OVER_PROGRAM and "program" in figures:
             slack = ours.step_ms / figures["program"].step_ms
             yield Target(f"{workload}: step time, over the program's alone", slack, most=OVER_PROGRAM[workload])
-        if workload == "distilgpt2":
+        if workload in MODELS:
             yield Target(f"{workload}: peak memory, over stock's", ours.peak_mb / stock.peak_mb, most=0.7)
     if results.keys() >= {"deep", "manual-deep"}:
         slack = results["manual-deep"]["sparkgap"].step_ms / results["deep"]["sparkgap"].step_ms
         yield Target("manual-deep: step time, over deep's", slack, most=2.5)
-    if all(OTHER_ENGINE in results.get(name, ()) for name in NAMES):
-        ratios = (results[name][OTHER_ENGINE].step_ms / results[name]["sparkgap"].step_ms for name in NAMES)
-        yield Target(
-            "geometric mean of the speed over the other engine's", statistics.geometric_mean(ratios), least=1.0
-        )
-    if gains.keys() >= set(NAMES):
-        mean = statistics.geometric_mean(gains[name] for name in NAMES)
-        yield Target("geometric mean of the speed over stock's", mean, least=6.5)
+    for peer, least in MEANS.items():
+        if all(peer in results.get(name, ()) for name in NAMES):
+            gains = (results[name][peer].step_ms / results[name]["sparkgap"].step_ms for name in NAMES)
+            yield Target(f"geometric mean of the speed over {peer}", statistics.geometric_mean(gains), least)
 
 
 def unpack(commit: str, folder: Path) -> Path:
@@ -126,21 +125,32 @@ def main() -> int:
 
 
 def measure(arguments: argparse.Namespace, sources: dict[str, Path]) -> Results:
-    print("| Workload | Contender | ms per step | Speed over stock | First step, s | Tenth step, s | Peak MB |")
-    print("|---|---|--:|--:|--:|--:|--:|")
+    print("| Workload | Contender | ms per step | Host ms | Speed over stock | Tenth step, s | End, s | Peak MB |")
+    print("|---|---|--:|--:|--:|--:|--:|--:|")
     results: Results = {}
-    for workload in arguments.workloads or (NAMES if arguments.no_peers else PLAN):
+    for workload in arguments.workloads or (
+        NAMES if arguments.no_peers else [name for name in PLAN if name != "resnet18"]
+    ):
         names, steps = PLAN[workload]
-        chosen = [name for name in names if arguments.peers is None or name in (*PAIR, *arguments.peers)]
+        chosen = [name for name in names if name in (USUAL if arguments.peers is None else (*PAIR, *arguments.peers))]
         chosen = [*(["sparkgap", OTHER_ENGINE] if arguments.no_peers else chosen), *sources]
         results[workload] = timing.take_turns(chosen, workload, steps, arguments.runs, sources)
         stock = results[workload].get("stock")
         if stock and workload in NAMES:
             pair = {name: results[workload][name] for name in PAIR}
             results[workload] |= timing.with_median_starts(pair, workload, arguments.runs)
-        for name, (step, first, tenth, peak, *_) in results[workload].items():
-            gain = f"{stock.step_ms / step:.1f}x" if stock else ""
-            print(f"| {workload} | {name} | {step:.2f} | {gain} | {first:.2f} | {tenth:.2f} | {peak:.0f} |")
+        for name, each in results[workload].items():
+            gain = f"{stock.step_ms / each.step_ms:.1f}x" if stock else ""
+            start = "" if name == "jax" else f"{each.tenth_step_s:.2f}"  # It would include the trial of settings.
+            row = (
+                f"{each.step_ms:.2f}",
+                f"{each.host_ms:.2f}",
+                gain,
+                start,
+                f"{each.end_s:.2f}",
+                f"{each.peak_mb:.0f}",
+            )
+            print(f"| {workload} | {name} | {' | '.join(row)} |")
         sys.stdout.flush()
     return results
 

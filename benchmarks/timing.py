@@ -21,15 +21,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 ROOT = Path(__file__).parents[1]
-TORCH_XLA_PEERS = ("stock", "openxla", "hand-written", "mesh-hand-written")
+TORCH_XLA_PEERS = ("stock", "openxla", "hand-written")
 WARM_UP = 8
 
 
 class Figures(NamedTuple):
     step_ms: float
+    host_ms: float
+    """The processor time of the thread that runs the loop, which leaves out its waits for the device."""
     first_step_s: float
     """From the start of training in a new process, with the libraries imported and the model built."""
     tenth_step_s: float
+    end_s: float
+    """From the last step until the contender returns."""
     peak_mb: float
     loss: float
     state_share: float
@@ -62,25 +66,29 @@ def run_once(contender: str, name: str, steps: int) -> Figures:
 
     if contender in TORCH_XLA_PEERS:
         import torch_xla_peers as contenders
+    elif "jax" in contender:
+        import jax_peer as contenders
     gc.collect()  # The last run's model is in a cycle with its Trainer.
-    workload, losses, times = workloads.make(name, steps), [], []
+    workload, losses, times, host_times = workloads.make(name, steps), [], [], []
 
     def tick(loss: Any) -> None:
         losses.append(loss.item())
         times.append(time.perf_counter())
+        host_times.append(time.thread_time())
 
     start = time.perf_counter()
     share = contenders.CONTENDERS[contender](workload, tick)
+    seconds = times[0] - start, times[9] - start, time.perf_counter() - times[-1]
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    return Figures(1000 * median_step(times), times[0] - start, times[9] - start, peak, losses[-1], share or 1.0)
+    return Figures(1000 * median_step(times), 1000 * median_step(host_times), *seconds, peak, losses[-1], share or 1.0)
 
 
 @contextmanager
-def _process(contender: str, source: Path | None) -> Iterator[Callable[[str, int], Figures]]:
-    """It runs in the environment of its engine, with an empty cache of compiled programs."""
+def _process(contender: str, source: Path | None, cache: str | None = None) -> Iterator[Callable[[str, int], Figures]]:
+    """It runs in the environment of its engine, by default with an empty cache of compiled programs."""
     is_old = source is not None and not (source / "sparkgap" / "engines" / "jax").exists()
     on_torch_xla = is_old or contender in (*TORCH_XLA_PEERS, "sparkgap-torch_xla")
-    python = ROOT / ".venv-xla" / "bin" / "python" if on_torch_xla else sys.executable
+    python = Path(f"{sys.prefix}-xla", "bin", "python") if on_torch_xla else sys.executable
     source = source or ROOT / "src"
     command = [python, __file__, "sparkgap" if "@" in contender else contender, source]
 
@@ -90,9 +98,9 @@ def _process(contender: str, source: Path | None) -> Iterator[Callable[[str, int
             raise RuntimeError(f"{contender} has failed on {workload}, with the error above.")
         return Figures(*json.loads(answer))
 
-    with tempfile.TemporaryDirectory() as cache:
+    with tempfile.TemporaryDirectory() as empty:
         hub = os.environ.get("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")))
-        variables = {**os.environ, "PYTHONPATH": str(source), "XDG_CACHE_HOME": cache, "HF_HOME": hub}
+        variables = {**os.environ, "PYTHONPATH": str(source), "XDG_CACHE_HOME": cache or empty, "HF_HOME": hub}
         with subprocess.Popen(
             command, env=variables, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
         ) as child:
@@ -113,7 +121,7 @@ def _serve(contender: str, source: str) -> None:
 def take_turns(
     names: Sequence[str], workload: str, steps: int, runs: int, sources: Mapping[str, Path] | None = None
 ) -> dict[str, Figures]:
-    """The time per step is that of the median run. The other figures are of the first.
+    """The times per step are those of the median run. The other figures are of the first.
 
     A name in `sources` stands for sparkgap as it is in that folder.
     """
@@ -121,7 +129,10 @@ def take_turns(
         runners = {name: stack.enter_context(_process(name, (sources or {}).get(name))) for name in names}
         rounds = [{name: run(workload, steps) for name, run in runners.items()} for _ in range(runs)]
     return {
-        name: rounds[0][name]._replace(step_ms=statistics.median(figures[name].step_ms for figures in rounds))
+        name: rounds[0][name]._replace(
+            step_ms=statistics.median(figures[name].step_ms for figures in rounds),
+            host_ms=statistics.median(figures[name].host_ms for figures in rounds),
+        )
         for name in names
     }
 
@@ -139,6 +150,16 @@ def with_median_starts(figures: dict[str, Figures], workload: str, runs: int) ->
         )
         for name in figures
     }
+
+
+def warm_share(workload: str) -> float:
+    """The time to the tenth step in a process that finds an earlier one's programs on disk, over that one's time."""
+    seconds = []
+    with tempfile.TemporaryDirectory() as cache:
+        for _ in range(2):
+            with _process("sparkgap", None, cache) as run:
+                seconds.append(run(workload, 12).tenth_step_s)
+    return seconds[1] / seconds[0]
 
 
 if __name__ == "__main__":

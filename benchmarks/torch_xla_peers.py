@@ -1,7 +1,5 @@
 """The contenders that use torch_xla without sparkgap."""
 
-from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch_xla
@@ -23,14 +21,12 @@ def stock_with_openxla(workload: Workload, tick: Tick) -> None:
     stock(workload, tick)
 
 
-def hand_written(workload: Workload, tick: Tick, shard: Callable[[torch.Tensor], Any] = id) -> None:
+def hand_written(workload: Workload, tick: Tick) -> None:
     device = torch_xla.device()
     (optimizer,), (schedule,) = workload.to(device).configure_optimizers()
     for batch in workload.train_dataloader():
         optimizer.zero_grad()
         batch = [tensor.to(device) for tensor in batch]
-        for tensor in batch:
-            shard(tensor)
         loss = workload.loss(batch)
         loss.backward()
         optimizer.step()
@@ -39,20 +35,8 @@ def hand_written(workload: Workload, tick: Tick, shard: Callable[[torch.Tensor],
         tick(loss)
 
 
-def hand_written_on_mesh(workload: Workload, tick: Tick) -> None:
-    from torch_xla import runtime
-    from torch_xla.distributed import spmd
-
-    if not runtime.is_spmd():
-        runtime.use_spmd()
-    count = runtime.global_runtime_device_count()
-    mesh = spmd.Mesh(list(range(count)), (count,), ("data",))
-    hand_written(workload, tick, lambda tensor: spmd.mark_sharding(tensor, mesh, ("data", None)))
-
-
 CONTENDERS = {
     "stock": stock,
     "openxla": stock_with_openxla,
     "hand-written": hand_written,
-    "mesh-hand-written": hand_written_on_mesh,
 }
