@@ -74,6 +74,7 @@ def test_convolutions(same_on_both, seed):
     [
         (F.conv2d, [16, 4, 3, 3], True),
         (F.conv2d, [4, 4, 3, 3], False),
+        (lambda x, weight: F.conv2d(x[..., :2, :2], weight, padding=1), [8, 4, 3, 3], True),
         (lambda x, weight: F.conv2d(x, weight, stride=2, padding=1), [16, 4, 3, 3], True),
         (lambda x, weight: F.conv2d(x, weight, padding="same"), [16, 4, 3, 3], True),
         (lambda x, weight: F.conv2d(x, weight, dilation=2), [16, 4, 3, 3], False),

@@ -30,11 +30,11 @@ def _plain(x: Array, weight: Array, stride: Any, padding: Any, dilation: Any, gr
     convolve = partial(lax.conv_general_dilated, x, filters, stride, pairs, None, dilation, names, groups)
     shape = jax.eval_shape(convolve).shape
     patches = math.prod(shape[:-1]) * math.prod(weight.shape[1:])
-    is_small = patches <= min(_MAX_PATCH_ELEMENTS, _MAX_GROWTH * max(x.size, math.prod(shape)))
+    is_small = patches <= max(weight.size, min(_MAX_PATCH_ELEMENTS, _MAX_GROWTH * max(x.size, math.prod(shape))))
     is_usual = groups == 1 and set(dilation) == {1} and max(weight.shape[2:]) <= _MAX_KERNEL
     if not (target.current.is_plain_cpu and is_small and is_usual and x.dtype == np.float32):
         return convolve()
-    # The CPU backend's own convolutions are slow with a stride or with few channels.
+    # The CPU backend's own convolutions are slow with a stride, with few channels, or with fewer positions than those.
     x = jnp.pad(x, [(0, 0), *pairs, (0, 0)])
     for dim in reversed(range(1, x.ndim - 1)):
         x = _windows(x, dim, weight.shape[dim + 1], stride[dim - 1])

@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 from jax import numpy as jnp
 
+from sparkgap.engines.jax import target
 from sparkgap.engines.jax.arrays import Array
 from sparkgap.engines.jax.lowerings.table import each_of, is_floating, lowering, pulled_back
 
@@ -57,9 +58,9 @@ def _max_pool(rank: int, shape: Any, x: Array, *options: Any) -> Any:
 
 def _max_pool_backward(rank: int, grad: Array, x: Array, *options: Any) -> Array:
     windows, indices = _Windows(rank, x.shape, grad.shape, *options[:4]), options[-1].astype(np.int32)
-    if math.prod(windows.kernel) > _SMALL_WINDOW:
+    if math.prod(windows.kernel) > _SMALL_WINDOW or target.current.is_plain_cpu:
         return _to_positions(rank, "add", x.shape, grad, indices)
-    # Each place in the window gives a padded array. That fuses, where a scatter runs one element at a time.
+    # Each place in the window gives a padded array. That fuses, where a chip runs a scatter one element at a time.
     result, positions = 0, _positions(x, rank)
     for place in product(*map(range, windows.kernel)):
         starts = [k * d - low for k, d, (low, _) in zip(place, windows.dilation, windows.padding, strict=True)]

@@ -99,7 +99,7 @@ def _axes(
         return None
     height, width = (_Axis(i + 1, x.shape[i + 2], weight.shape[i + 2], stride[i], padding[i]) for i in range(2))
     positions = len(x) * height.windows * width.windows
-    most = min(_MAX_PATCH_ELEMENTS, _MAX_GROWTH * max(x.numel(), positions * len(weight)))
+    most = max(weight.numel(), min(_MAX_PATCH_ELEMENTS, _MAX_GROWTH * max(x.numel(), positions * len(weight))))
     fits = all(axis.stride <= axis.kernel <= _MAX_KERNEL for axis in (height, width))
     return (height, width) if fits and positions * math.prod(weight.shape[1:]) <= most else None
 
