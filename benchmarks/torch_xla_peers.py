@@ -1,6 +1,5 @@
 """The contenders that use torch_xla without sparkgap."""
 
-
 import torch
 import torch_xla
 from contenders import Tick, fit

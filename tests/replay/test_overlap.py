@@ -192,3 +192,22 @@ def test_evaluation_logs_late_with_the_cpus_values_for_each_loader(on_step):
             return [loader(3, extra_rows=3), loader(4)]
 
     matches_cpu(Several, "require", val_check_interval=6)
+
+
+def test_logged_scalars_are_one_result_of_the_program_and_keep_their_order_and_their_own_memory(monkeypatch):
+    from sparkgap.replay.programs import Programs
+
+    class Many(Net):
+        def training_step(self, batch, batch_idx):
+            loss = self.loss(batch)
+            moving = loss.detach().clone()
+            for index in range(12):
+                self.log(f"value_{index % 10}", moving.add_(1), on_epoch=index % 10 < 3, batch_size=batch_idx + 1)
+            self.log_dict({"twice": 2 * loss, "half": loss / 2}, prog_bar=True)
+            return loss
+
+    slots, stock = set(), Programs.launch
+    monkeypatch.setattr(Programs, "launch", lambda self, *args: slots.add(len(args[0].slots)) or stock(self, *args))
+    run = matches_cpu(Many, "require", log_every_n_steps=5)
+    assert slots == {2}
+    assert {value.untyped_storage().nbytes() for value in run.trainer.callback_metrics.values()} == {4}
