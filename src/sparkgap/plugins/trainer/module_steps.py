@@ -154,7 +154,7 @@ class ModuleStep(Step):
         if not self._is_log(call):
             return super()._make(call, on_host)
         if call.name == effects.COLUMN:
-            return self._log(call.args[0].notes, torch.unbind_copy(call.args[1]))  # type: ignore[func-returns-value,arg-type]
+            return self._log(call.args[0].notes, torch.unbind_copy(*call.args[1]))  # type: ignore[func-returns-value,arg-type]
         if call.name == "log" and len(call.args) == 2:
             return self._log([(call.args[0], call.kwargs)], [_for_log(call.args[1])])
         if call.name == "log_dict" and len(call.args) == 1 and type(call.args[0]) is dict:

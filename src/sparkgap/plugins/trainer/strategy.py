@@ -158,7 +158,7 @@ class TrainerStrategy(DeviceStrategy, Strategy):
     @override
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)
-        profiler = None if self.lightning_module is None else self.lightning_module.trainer.profiler  # type: ignore[attr-defined]
+        profiler = getattr(self._attached_trainer, "profiler", None)
         if isinstance(profiler, XLAProfiler):  # Lightning tears it down only after a run that succeeds.
             profiler.finish()
         if isinstance(exception, SIGTERMException) and self._fit:
@@ -198,10 +198,14 @@ class TrainerStrategy(DeviceStrategy, Strategy):
         return XLAProfiler() if is_ours else flag
 
     @property
-    def _resumed_path(self) -> str | Path | None:
+    def _attached_trainer(self) -> Trainer | None:
         with suppress(RuntimeError):  # The module has no Trainer yet.
-            return None if self.lightning_module is None else self.lightning_module.trainer.ckpt_path
+            return None if self.lightning_module is None else self.lightning_module.trainer
         return None
+
+    @property
+    def _resumed_path(self) -> str | Path | None:
+        return trainer.ckpt_path if (trainer := self._attached_trainer) else None
 
     def _step(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         stock = partial(getattr(super(), name), *args, **kwargs)

@@ -16,6 +16,7 @@ from sparkgap.engines.base import ReplayEngine
 
 COLUMN = "a column of scalars"
 _pending: list[tuple[Any, ...]] = []
+_columns: list[tuple[Any, list[Tensor]]] = []
 
 
 class Later:
@@ -95,21 +96,21 @@ class Column:
 
 
 def scalar_later(owner: Any, note: Any, scalar: Tensor) -> None:
-    """Consecutive calls become one with the name `COLUMN`, whose arguments are a `Column` and the vector."""
-    if not _pending or _pending[-1][1] != COLUMN:
-        _pending.append((owner, COLUMN, (Column(),), {}, None))
-    column = _pending[-1][2][0]
+    """Consecutive calls become one with the name `COLUMN`. Its arguments are a `Column`, and the vector in a list."""
+    if not _columns or _pending[-1][1] != COLUMN:
+        _columns.append((Column(), []))
+        _pending.append((owner, COLUMN, _columns[-1], {}, None))
+    column = _columns[-1][0]
     column.notes.append(note)
     column.scalars.append(scalar.detach().clone())
 
 
 def stack_columns() -> None:
-    """Call this at the end of a step."""
-    for position, call in enumerate(_pending):
-        if call[1] == COLUMN:
-            (column,) = call[2]
-            _pending[position] = (call[0], COLUMN, (column, torch.stack(column.scalars)), {}, None)
-            column.scalars = []
+    """Call this at the end of a step. It keeps away from the other calls, since Dynamo guards what it looks at."""
+    while _columns:
+        column, vector = _columns.pop()
+        vector.append(torch.stack(column.scalars))
+        column.scalars = []
 
 
 class _Held:
