@@ -14,7 +14,9 @@ STAND_INS = Path(__file__).parent / "stand_ins"
 
 def pytest_addoption(parser):
     names = ("xla", "tpu", "hpu", "torch_tpu")
-    parser.addoption("--device", default="xla", choices=names, help="the accelerator for tests/conformance")
+    parser.addoption(
+        "--device", default="xla", choices=names, help="the accelerator for tests/conformance, and for replay"
+    )
     parser.addoption("--hardware", choices=names, help="the same, but on the real device")
     parser.addoption("--mesh", action="store_true", help="run tests/mesh, which puts the process in SPMD mode for good")
     parser.addoption("--torchvision", action="store_true", help="also run the tests that need torchvision")
@@ -42,7 +44,7 @@ def pytest_configure(config):
         os.environ["CPU_NUM_DEVICES"] = "4"
     if (vendor := STAND_INS / f"for_{config.getoption('device')}").is_dir():
         sys.path[:0] = folders = [str(vendor), str(STAND_INS)]
-        os.environ["PYTHONPATH"] = os.pathsep.join(folders)
+        os.environ.update(PYTHONPATH=os.pathsep.join(folders), STAND_IN=config.getoption("device"))
 
 
 def pytest_collection_finish():
@@ -71,6 +73,10 @@ def engine(request):
         from sparkgap.backends.xla import library
 
         library()  # It sets XLA's flags, which is too late once a test has started the runtime by itself.
+    elif kit := engine_kits.STAND_INS.get(getattr(request, "param", None)):
+        from sparkgap.backends import catalogue
+
+        catalogue.backend(kit.name).load()  # After a backward pass on the CPU, autograd takes no further device.
     return kit
 
 

@@ -3,6 +3,7 @@
 import functools
 import importlib.machinery
 import importlib.util
+import os
 import re
 import sys
 from collections import Counter
@@ -16,7 +17,12 @@ def _started(*_, **__):
     pytest.fail("the runtime was started")
 
 
-class TorchXLA:
+class OnXLA:
+    def strategy(self, package, **options):
+        return package.SingleDeviceXLAStrategy(**options)
+
+
+class TorchXLA(OnXLA):
     name = module = "torch_xla"
     device_type = "xla"
     METRICS = {
@@ -99,7 +105,7 @@ class TorchXLA:
         return torch_xla._XLAC._get_xla_tensors_hlo(tensors)
 
 
-class Jax:
+class Jax(OnXLA):
     name = module = device_type = "jax"
 
     def device(self, index=0):
@@ -220,12 +226,49 @@ class Jax:
         return inlined(bodies[re.search(r"ENTRY (\S+)", text)[1]])
 
 
+class StandIn:
+    """The engine for vendors' compilers, on the stand-in that `--device` has chosen."""
+
+    def __init__(self, name, device_type, strategy):
+        self.name, self.device_type, self._strategy = name, device_type, strategy
+
+    def strategy(self, package, replay=True, **options):
+        return getattr(package, self._strategy)(replay=replay, **options)
+
+    def device(self, index=0):
+        return torch.device(self.device_type, 0)
+
+    def counts(self):
+        import stand_in
+
+        work, compiles = stand_in.loaded.work, stand_in.events.count("compile")
+        counts = {"compiles": compiles, "executions": stand_in.loaded.compiler.launches}
+        return counts | {name: getattr(work, name) for name in ("uploads", "downloads", "operators")}
+
+    def before_compiles(self, patch, look):
+        """`look` gets a line for each operator of a graph, in the form of HLO's."""
+        import stand_in
+
+        def spy(graph, examples):
+            look("\n".join(f" {node.target._opname}(" for node in graph.graph.nodes if hasattr(node.target, "_opname")))
+            return stock(graph, examples)
+
+        stock = stand_in.loaded.compiler.lower
+        patch.setattr(stand_in.loaded.compiler, "lower", spy)
+
+
 KITS = {kit.name: kit for kit in [TorchXLA(), Jax()]}
+STAND_INS = {
+    "hpu": StandIn("hpu", "hpu", "SingleHPUStrategy"),
+    "torch_tpu": StandIn("torch_tpu", "tpu", "SingleTorchTPUStrategy"),
+}
 
 
 @functools.cache
 def installed():
     """Engines need different versions of torch, so one at most is usable. torch_xla's has jax for preflight."""
+    if name := os.environ.get("STAND_IN"):
+        return [STAND_INS[name]]
     return [kit for kit in KITS.values() if importlib.util.find_spec(kit.module)][:1]
 
 

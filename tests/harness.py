@@ -85,11 +85,19 @@ class History(Logger):
         pass
 
 
+def on_device(package, **options):
+    """The arguments of a Trainer or Fabric for one device of the engine under test."""
+    (kit,) = engine_kits.installed() or [engine_kits.OnXLA()]
+    return {
+        "strategy": kit.strategy(package, **options),
+        **({} if isinstance(kit, engine_kits.OnXLA) else {"devices": 1}),
+    }
+
+
 def trainer(replay=True, **flags):
     """A quiet Trainer for one epoch. `replay="cpu"` gives the reference."""
     if "strategy" not in flags and "accelerator" not in flags:
-        on_cpu = replay == "cpu"
-        flags |= {"accelerator": "cpu"} if on_cpu else {"strategy": sparkgap.SingleDeviceXLAStrategy(replay=replay)}
+        flags |= {"accelerator": "cpu"} if replay == "cpu" else on_device(sparkgap, replay=replay) | flags
     return L.Trainer(**{**QUIET, "max_epochs": 1, "logger": History(), "log_every_n_steps": 1, **flags})
 
 

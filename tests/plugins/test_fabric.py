@@ -4,7 +4,7 @@ import lightning as L
 import lightning_fabric
 import pytest
 import torch
-from harness import Counts, assert_same, loader
+from harness import Counts, assert_same, loader, on_device
 from models import CNN, Transformer
 from state.test_checkpoints import Noisy
 
@@ -19,8 +19,9 @@ def on_xla():
     strategies = []
 
     def make(package=L, ours=sparkgap.fabric, **options):
-        strategies.append(ours.SingleDeviceXLAStrategy())
-        return package.Fabric(strategy=strategies[-1], **options)
+        flags = on_device(ours)
+        strategies.append(flags["strategy"])
+        return package.Fabric(**flags, **options)
 
     yield make
     for strategy in reversed(strategies):

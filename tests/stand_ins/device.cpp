@@ -128,6 +128,11 @@ struct CountingAllocator final : c10::DeviceAllocator {
 // Never freed, because tensors outlive static destructors.
 auto* const allocator = new CountingAllocator;
 
+// The operators that compute or copy, and among them the copies from and to the host.
+struct Work {
+  int64_t operators = 0, uploads = 0, downloads = 0;
+} work;
+
 // Random numbers
 
 struct DeviceGenerator final : c10::GeneratorImpl {
@@ -228,6 +233,15 @@ struct GaudiHooks final : Hooks<at::HPUHooksInterface> {
   bool hasHPU() const override { return true; }
 };
 
+struct TPUHooks final : Hooks<at::PrivateUse1HooksInterface> {
+  void resizePrivateUse1Bytes(const c10::Storage& storage, size_t bytes) const override {
+    c10::DataPtr data = allocator->allocate(bytes);
+    if (size_t kept = std::min(bytes, storage.nbytes())) std::memcpy(data.get(), storage.data(), kept);
+    storage.set_data_ptr_noswap(std::move(data));
+    storage.set_nbytes(bytes);
+  }
+};
+
 // torch keeps the first hooks object that it looks up, so the only way to change one is in place.
 template <class New, class Old>
 void overwrite(const Old& hooks) {
@@ -264,7 +278,27 @@ Tensor host_view(const Tensor& tensor) {
   return view;
 }
 
+// The reverse, which keeps the CPU tensor alive.
+Tensor device_view(const Tensor& tensor) {
+  auto forget = [](void* owner) { delete static_cast<Tensor*>(owner); };
+  c10::DataPtr bytes(tensor.storage().mutable_data(), new Tensor(tensor), forget, the_device());
+  c10::Storage storage({}, tensor.storage().nbytes(), std::move(bytes), allocator, /*resizable=*/true);
+  auto view = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), c10::DispatchKeySet(backend_key),
+                                                       tensor.dtype());
+  view.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(), tensor.storage_offset());
+  return view;
+}
+
+template <Tensor (*view)(const Tensor&)>
+std::vector<Tensor> each(std::vector<Tensor> tensors) {
+  for (auto& tensor : tensors) tensor = view(tensor);
+  return tensors;
+}
+
 Tensor copy_from(const Tensor& source, const Tensor& target, bool) {
+  work.operators++;
+  work.uploads += source.is_cpu();
+  work.downloads += target.is_cpu();
   host_view(target).copy_(host_view(source));
   return target;
 }
@@ -284,6 +318,7 @@ IValue map_tensors(const IValue& value, Function function) {
 }
 
 void run_on_host(const OperatorHandle& op, Stack* stack) {
+  work.operators++;
   const auto& schema = op.schema();
   std::vector<std::pair<Tensor, Tensor>> views;
   at::Generator generator = *default_generator;
@@ -371,7 +406,12 @@ void register_kernels() {
   // These have a generic kernel that outranks the fallback, and either raises or rounds unlike the CPU's.
   implement<run_on_host>(backend_key,
                          {"convolution", "convolution_backward", "native_layer_norm", "native_group_norm"});
+  // TorchTPU has a kernel for it. On Gaudi it is a copy for each tensor.
+  if (kind != c10::kHPU) implement<run_on_host>(backend_key, {"_foreach_copy_"});
   library("_", backend_key).fallback(torch::CppFunction::makeFromBoxedFunction<run_on_host>());
+  (new torch::Library(torch::Library::DEF, "stand_in", {}, __FILE__, __LINE__))
+      ->def("host_views", each<host_view>)
+      .def("device_views", each<device_view>);
 
   implement<autocast<true>>(autocast_key, {"linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "conv1d", "conv2d",
                                            "conv3d", "conv_transpose1d", "conv_transpose2d.input",
@@ -395,7 +435,7 @@ void register_device(bool gaudi, decltype(on_claim) callback) {
     overwrite<at::CUDAHooksInterface>(at::detail::getCUDAHooks());
     overwrite<GaudiHooks>(at::detail::getHPUHooks());
   } else {
-    at::RegisterPrivateUse1HooksInterface(new Hooks<at::PrivateUse1HooksInterface>);
+    at::RegisterPrivateUse1HooksInterface(new TPUHooks);
   }
   c10::SetAllocator(kind, allocator);
   c10::impl::DeviceGuardImplRegistrar(kind, new Guard);
@@ -407,4 +447,6 @@ void set_default_generator(c10::GeneratorImpl* generator) {
 }
 
 Usage* memory_usage() { return &usage; }
+
+Work* work_done() { return &work; }
 }

@@ -15,8 +15,8 @@ class Backend(ABC):
     name: ClassVar[str]
     """Its key in the catalogue."""
     device_type: ClassVar[str]
-    can_replay: ClassVar[bool] = False
-    """Whether `start` returns an engine that replays."""
+    always_compiles: ClassVar[bool] = False
+    """Whether `start` returns an engine that can replay. Other devices replay only if they are asked to."""
     distributions: ClassVar[tuple[str, ...]] = ()
     variables: ClassVar[tuple[str, ...]] = ()
     """The vendor's packages, and how its environment variables begin, for `sparkgap doctor`."""

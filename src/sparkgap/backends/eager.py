@@ -33,6 +33,8 @@ class EagerBackend(Backend):
     """The backend for torch.distributed."""
     compiler: ClassVar[str]
     """The backend for torch.compile."""
+    compiler_changes_inputs: ClassVar[bool] = True
+    """Whether that backend has AOTAutograd keep changes of the inputs within the graph."""
     can_pick_units: ClassVar[bool] = True
 
     _missed_seeding = False
@@ -79,6 +81,13 @@ class EagerBackend(Backend):
             self._missed_seeding = False
             self.seed(torch.initial_seed())
         return EagerEngine(self.device, self)
+
+    def replaying(self) -> EagerEngine:
+        """The engine that replays steps on the device which `start` has claimed."""
+        from sparkgap.engines.vendor_compile.engine import CompilingEngine  # This loads torch's compiler.
+        from sparkgap.engines.vendor_compile.program import Compiler
+
+        return CompilingEngine(self.device, self, Compiler(self.compiler, self.compiler_changes_inputs))
 
     def held_engine(self) -> EagerEngine | None:
         return EagerEngine(self.device, self) if self.is_started() else None

@@ -49,7 +49,7 @@ class TorchTPUBackend(EagerBackend):
     how_to_install = "Install sparkgap's `torch-tpu` extra, on Python 3.11 and torch 2.11 or newer."
     collectives = "tpu_dist"
     compiler = "tpu"
-    can_pick_units = False
+    compiler_changes_inputs = can_pick_units = False
     distributions, variables = ("torch_tpu", "libtpu"), ("TORCH_TPU_", "TPU_", "LIBTPU_")
 
     def units(self) -> list[int]:

@@ -75,7 +75,7 @@ class XLABackend(Backend):
     tensor_types: ClassVar[tuple[str, ...]] = ("xla", "jax")
     """What the engines call their devices."""
     _tensor_type: ClassVar[str] = ""
-    can_replay = True
+    always_compiles = True
     distributions = ("jax", "jaxlib", "torch_xla", "libtpu")
     variables = ("PJRT_", "JAX_", "XLA_", "PT_XLA_", "XRT_", "TPU_", "LIBTPU_", "CPU_NUM_", "NEURON_RT_")
 

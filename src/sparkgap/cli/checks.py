@@ -76,7 +76,7 @@ class Probe(L.LightningModule):
 def run_all(accelerator: str) -> Iterator[Result]:
     backend = class_of(accelerator).backend
     ways: dict[str, dict[str, Any]] = {"replayed": {"replay": "require"}, "traced": {"replay": False}}
-    if not backend.can_replay:
+    if not backend.always_compiles:
         ways = {"lazy": {}} if backend.is_lazy() else {"eager": {}, "compiled": {"compile": True}}
     torch.set_float32_matmul_precision("highest")
     strategies = {way: partial(CHOICES.single, class_of(accelerator)(), **ways[way]) for way in ways}

@@ -7,17 +7,28 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from functools import cache, partial
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
 import torch
-from torch import distributed
+from torch import Tensor, distributed
 
 from sparkgap.core.environment import script_runner
 
 _PR_SET_PDEATHSIG = 1
+
+
+class Averaging(NamedTuple):
+    """How replayed steps average their gradients."""
+
+    bucket_bytes: int
+    shares_buffers: bool
+    """Whether each reduction also gives all ranks the first one's buffers."""
+    timeout: timedelta | None
 
 
 def start(command: list[str], environment: dict[str, str], folder: str | None) -> "subprocess.Popen[bytes]":
@@ -53,9 +64,29 @@ def vote(decision: bool, needs_all: bool, timeout: timedelta | None) -> bool:
     """Decide together. The votes travel between the hosts, since reading them from a device would wait for its work."""
     if not distributed.is_initialized():
         return bool(decision)
-    votes = torch.tensor([int(decision)], device="cpu")
-    distributed.all_reduce(votes, group=_host_group(distributed.group.WORLD, timeout))
-    return int(votes) == distributed.get_world_size() if needs_all else int(votes) > 0
+    (worst,) = highest([bool(decision) != needs_all], timeout)
+    return bool(worst) != needs_all
+
+
+def highest(numbers: Sequence[int], timeout: timedelta | None) -> list[int]:
+    """The highest that any rank gives in each position. These too travel between the hosts."""
+    vector = torch.from_numpy(np.array(numbers, dtype=np.int64))
+    distributed.all_reduce(vector, distributed.ReduceOp.MAX, host_group(timeout))
+    return vector.tolist()
+
+
+def share(tensors: Iterable[Tensor]) -> None:
+    """Give tensors on the device the values that the first rank has."""
+    for tensor in tensors:
+        dense = tensor.data.contiguous()
+        distributed.broadcast(dense, 0)
+        if not tensor.is_contiguous():
+            tensor.data.copy_(dense)
+
+
+def host_group(timeout: timedelta | None) -> Any:
+    """All ranks, over gloo."""
+    return _host_group(distributed.group.WORLD, timeout)
 
 
 @cache

@@ -99,7 +99,7 @@ class Comparison:
         package, strategy = package_for(module), None
         if isinstance(run, Follower):
             accelerator = import_module(f"{package}.plugins.accelerator").class_of(self._accelerator)()
-            options = {"replay": replay} if accelerator.backend.can_replay else {}
+            options = {"replay": replay} if accelerator.backend.always_compiles else {}
             strategy = import_module(f"{package}.plugins.trainer.choices").CHOICES.single(accelerator, **options)
         flags = {"strategy": strategy} if strategy else {"accelerator": "cpu"}
         namespace = import_module(f"{package}.plugins.namespace").pytorch

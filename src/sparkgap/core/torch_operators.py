@@ -49,6 +49,11 @@ def written(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     return [given[name] for name in names]
 
 
+def is_check(operator: Operator) -> bool:
+    """Whether it returns nothing and changes nothing, as an assertion does."""
+    return not operator._schema.returns and not operator._schema.is_mutable
+
+
 @contextmanager
 def fallback(function: Callable[..., Any], keys: Sequence[str], also: Sequence[str]) -> Iterator[None]:
     """In the block, `function` stands in for the kernels that these keys lack, and for those in `also`."""

@@ -37,6 +37,7 @@ without_torch_functions = torch._C.DisableTorchFunction
 
 _optimizer_module = import_module("torch.optim.optimizer")
 _python_kernels: dict[tuple[str, str], list[Callable[..., Any]]] = {}
+_GRADIENT_HOOKS = (attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks"))
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
@@ -73,12 +74,11 @@ def swap_contents(tensor: Tensor, other: Tensor) -> None:
 
 
 def have_gradient_hooks(tensors: list[Tensor]) -> bool:
-    return any(any(map(attrgetter(name), tensors)) for name in ("_backward_hooks", "_post_accumulate_grad_hooks"))
+    return any(any(map(hooks_of, tensors)) for hooks_of in _GRADIENT_HOOKS)
 
 
 def gradient_hook(tensor: Tensor) -> Callable[..., Any] | None:
-    hooks = tensor._backward_hooks or tensor._post_accumulate_grad_hooks
-    return next(iter(hooks.values())) if hooks else None
+    return next((hook for hooks_of in _GRADIENT_HOOKS for hook in (hooks_of(tensor) or {}).values()), None)
 
 
 def step_extension(optimizer: Optimizer) -> Callable[..., Any] | None:
@@ -167,6 +167,22 @@ def kernel_in_force(name: str, key: str) -> Callable[..., Any]:
 
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1  # type: ignore[attr-defined]
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Have the running backward pass call this at its end."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def ignored_by_ddp(module: torch.nn.Module) -> set[str]:
+    """The names of the parameters and buffers that each rank keeps for itself."""
+    return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def place_of_buffer(module: torch.nn.Module, name: str) -> tuple[dict[str, Any], str]:
+    """The dictionary that holds a buffer of the module or of one within it, and the key."""
+    path, _, key = name.rpartition(".")
+    return module.get_submodule(path)._buffers, key
 
 
 def with_batch_sampler(loader: Any, batch_sampler: Any, growth: int) -> Any:

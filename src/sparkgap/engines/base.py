@@ -22,6 +22,10 @@ class HostRoundTrip(Exception):
     """A function needs a device value on the host, so it cannot be one device program."""
 
 
+class Uncompilable(RuntimeError):
+    """A vendor's compiler has refused a program. Its operators may still run one by one."""
+
+
 class DeviceLost(RuntimeError):
     """A program has failed on the device, so tensors that depend on it have no values."""
 
@@ -111,6 +115,8 @@ class ReplayEngine(Engine):
     """For the report."""
     runs_programs = True
     """False for one that only notes them, and so needs a step to be one program, or one trace."""
+    is_lazy = True
+    """Whether operators outside programs are gathered and compiled. Otherwise a step's program takes in all it can."""
     pieces_take_complex = True
     """Otherwise operations on complex tensors run between pieces, without being tried in one."""
 
@@ -132,7 +138,7 @@ class ReplayEngine(Engine):
 
     @abstractmethod
     def fill(self, target: Tensor, value: Tensor) -> None:
-        """Hand `value`'s data to `target` and its views, without a copy."""
+        """Hand `value`'s data to `target` and its views, without a copy where it can."""
 
     @abstractmethod
     def new_compiles(self) -> list[float]:
@@ -141,6 +147,19 @@ class ReplayEngine(Engine):
     @abstractmethod
     def new_cpu_operators(self) -> dict[str, int]:
         """Count the operators that were computed on the host since the last call."""
+
+    def fill_all(self, targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+        for target, value in zip(targets, values, strict=True):
+            self.fill(target, value)
+
+    def stream_position(self) -> Tensor:
+        """The state from which the next program draws its random numbers."""
+        self.flush()  # Work that is waiting may draw some.
+        return torch.get_rng_state()
+
+    def set_stream_position(self, position: Tensor) -> None:
+        torch.set_rng_state(position)
+        self.set_random_state(None)
 
     def download_later(self, tensors: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
         """Return a function that gives the host copies. Calling it should not wait for programs launched since."""

@@ -15,10 +15,10 @@ class EagerEngine(Engine):
         self.device, self._vendor = device, vendor
 
     def upload(self, tensors: Sequence[Tensor], layouts: Sequence[Layout] = ()) -> list[Tensor]:
-        return [tensor.detach().to(self.device) for tensor in tensors]
+        return [_detached(tensor).to(self.device) for tensor in tensors]
 
     def download(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        return [tensor.detach().cpu() for tensor in tensors]
+        return [_detached(tensor).cpu() for tensor in tensors]
 
     def flush(self) -> None:
         self._vendor.flush()
@@ -29,3 +29,7 @@ class EagerEngine(Engine):
     def set_random_state(self, state: Tensor | None) -> None:
         if state is not None:
             self._vendor.set_random_state(state)
+
+
+def _detached(tensor: Tensor) -> Tensor:
+    return tensor.detach() if tensor.requires_grad else tensor

@@ -70,6 +70,7 @@ def on_one_unit(
     checkpoint_io: CheckpointIO | None = None,
     precision_plugin: Precision | None = None,
     compile: bool = False,
+    replay: bool | Literal["require"] = False,
 ) -> None:
     """
     Args:
@@ -78,8 +79,11 @@ def on_one_unit(
         checkpoint_io: By default, one that writes atomically.
         precision_plugin: By default `Trainer(precision=...)` decides.
         compile: Run the module's steps through `torch.compile`, with the vendor's backend.
+        replay: `True` gives that backend the whole step, with its update, or else its pieces. `"require"` raises
+            instead of running a step in pieces. Either takes the place of `compile`.
     """
-    DeviceStrategy.__init__(self, accelerator, checkpoint_io, precision_plugin, {"compile": compile}, device=device)
+    options = {"compile": compile, "replay": replay}
+    DeviceStrategy.__init__(self, accelerator, checkpoint_io, precision_plugin, options, device=device)
 
 
 def on_processes(
@@ -91,16 +95,19 @@ def on_processes(
     precision_plugin: Precision | None = None,
     timeout: timedelta = timedelta(minutes=30),
     compile: bool = False,
+    replay: bool | Literal["require"] = False,
     **kwargs: Any,
 ) -> None:
     """
     Args:
         timeout: How long a collective may wait.
         compile: Run the module's steps through `torch.compile`, with the vendor's backend.
+        replay: As for one device. The step then averages its gradients itself.
         kwargs: For `DistributedDataParallel`, such as `find_unused_parameters`.
     """
     kwargs.update(parallel_devices=parallel_devices, cluster_environment=cluster_environment, timeout=timeout)
-    DeviceStrategy.__init__(self, accelerator, checkpoint_io, precision_plugin, {"compile": compile}, **kwargs)
+    options = {"compile": compile, "replay": replay}
+    DeviceStrategy.__init__(self, accelerator, checkpoint_io, precision_plugin, options, **kwargs)
 
 
 def for_fabric(constructor: Callable[..., None]) -> Callable[..., None]:

@@ -53,6 +53,11 @@ def check(strategy: Any, plugin: Any) -> None:
             f"{name} was given MixedPrecision for {plugin.device!r}, which would leave {device_type!r} tensors in "
             "float32. Pass precision='bf16-mixed' beside the strategy."
         )
+    elif strategy.replay and getattr(plugin, "scaler", None) is not None:
+        raise TypeError(
+            f"{name} cannot replay steps under a gradient scaler. Pass precision='bf16-mixed', which needs none, or "
+            "replay=False."
+        )
     elif type(plugin).__name__ == "XLAPrecision":
         raise TypeError(f"{name} cannot use XLAPrecision. Pass precision=... beside the strategy.")
 

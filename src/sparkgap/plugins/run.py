@@ -35,7 +35,7 @@ class Run:
 
         watch = Watch(report, self.engine, FOLDERS, rank_zero_info)
         cleanup.enter_context(self.engine.activated(debug, watch.note_host_read))
-        self.session = Session(self.engine, watch, replay)
+        self.session = Session(self.engine, watch, replay, topology.averaging)
         cleanup.callback(self.session.release)
         cleanup.callback(watch.update)
 

@@ -4,7 +4,7 @@ import copy
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
@@ -23,6 +23,9 @@ from .private.connectors import Flags
 from .run import Run
 from .topology.base import Topology
 from .topology.processes import Processes
+
+if TYPE_CHECKING:
+    from sparkgap.replay.reduction import Reducer
 
 _T = TypeVar("_T")
 
@@ -60,11 +63,12 @@ class DeviceStrategy:
         self._cleanup, self._report = ExitStack(), Report()
         self.accelerator = accelerator or self.accelerator_class()
         self.accelerator_class.backend.require()
-        if self.compile and self.accelerator.backend.is_lazy():
-            raise MisconfigurationException(
-                "compile=True needs Gaudi's eager mode, and this process is in lazy mode. "
-                "Set PT_HPU_LAZY_MODE=0 before Python starts, or pass compile=False."
-            )
+        for name in ("compile", "replay") if not self.accelerator.backend.always_compiles else ():
+            if getattr(self, name) and self.accelerator.backend.is_lazy():
+                raise MisconfigurationException(
+                    f"{name}={getattr(self, name)!r} needs Gaudi's eager mode, and this process is in lazy mode. "
+                    f"Set PT_HPU_LAZY_MODE=0 before Python starts, or pass {name}=False."
+                )
         self._topology = self._topology_class(self)
         self._default_checkpoint_io = checkpoint_ios.XLACheckpointIO()
         self._flag_precision = precisions.for_flag(self, "32-true")
@@ -85,8 +89,9 @@ class DeviceStrategy:
 
     def report(self) -> Report:
         """Say which steps were replayed and traced and why, what was compiled, and where the time went."""
-        if not self.accelerator.backend.can_replay:
-            raise RuntimeError(f"{type(self).__name__} replays nothing, so it keeps no report. Use a profiler.")
+        if not self.accelerator.backend.always_compiles and not self.replay:
+            remedy = "Pass it replay=True, or use a profiler" if self._topology.can_replay else "Use a profiler"
+            raise RuntimeError(f"This {type(self).__name__} replays nothing, so it keeps no report. {remedy}.")
         if self._run and self._run.session:
             self._run.session.watch.update()
         return copy.deepcopy(self._report)
@@ -127,7 +132,7 @@ class DeviceStrategy:
     @parallel_devices.setter
     def parallel_devices(self, devices: Any) -> None:
         self._parallel_devices = self._topology.choose(devices)
-        if devices and self.accelerator.backend.can_replay and self.accelerator.backend.kind() == "TPU":
+        if devices and self.accelerator.backend.always_compiles and self.accelerator.backend.kind() == "TPU":
             # Lightning recognises only its own accelerator, and is about to warn that the TPU is idle.
             self._cleanup.enter_context(ignoring_warnings("TPU available but not used"))
 
@@ -187,6 +192,11 @@ class DeviceStrategy:
     def _stock(self) -> Any:
         """This strategy as Lightning's base class has it."""
         return super()
+
+    @property
+    def _reducer(self) -> "Reducer | None":
+        """What stands in the place of DistributedDataParallel under replay."""
+        return self._run.session.reducer if self._run and self._run.session else None
 
     def _adapt_flags(self, flags: Flags) -> None:
         """A library that builds the Trainer passes its own idea of `accelerator="auto"` beside the user's strategy."""

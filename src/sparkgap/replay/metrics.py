@@ -23,8 +23,8 @@ _CATCH_UP = "_sparkgap_catch_up"
 class HostMetrics:
     """A metric that has moved to the host still takes and gives device tensors when a hook or traced step uses it."""
 
-    def __init__(self, engine: ReplayEngine) -> None:
-        self._engine = engine
+    def __init__(self, engine: ReplayEngine, may_move: bool = True) -> None:
+        self._engine, self._may_move = engine, may_move
         self._verdicts: dict[int, tuple[Module, bool]] = {}
         self._originals: list[tuple[Metric, dict[str, Any]]] = []
         self._found: dict[int, list[Metric]] = {}
@@ -37,7 +37,7 @@ class HostMetrics:
             return False
         if id(owner) not in self._verdicts:
             size = sum(tensor.numel() for tensor in tensors_in((call.args, call.kwargs)))
-            self._verdicts[id(owner)] = owner, size <= MAX_ELEMENTS and _is_plain(owner)
+            self._verdicts[id(owner)] = owner, self._may_move and size <= MAX_ELEMENTS and _is_plain(owner)
             if self._verdicts[id(owner)][1]:
                 self._move(owner)
         return self._verdicts[id(owner)][1]

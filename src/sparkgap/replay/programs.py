@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import compress, count
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, fx
@@ -15,18 +15,18 @@ from torch.autograd.graph import increment_version
 
 from sparkgap.core import locations, torch_private
 from sparkgap.engines import traces
-from sparkgap.engines.base import HostRoundTrip, Rehearsal, ReplayEngine, TensorFunction
+from sparkgap.engines.base import HostRoundTrip, Rehearsal, ReplayEngine, TensorFunction, Uncompilable
 from sparkgap.replay.capture.graph import StepGraph, needs_host
 from sparkgap.replay.capture.recorder import Recording
-from sparkgap.replay.update.clipping import Clipping
+from sparkgap.replay.update.clipping import Clipping, clip_and_update
 from sparkgap.replay.update.optimizers import Update
 from sparkgap.replay.update.packs import Pack
 from sparkgap.replay.update.rules import Layout, apply_update
-from sparkgap.report.record import Unreplayable
+from sparkgap.report.record import Fallback, Unreplayable
 from sparkgap.report.watch import Watch
 
 MAX_PROGRAMS = 64
-_is_leaf = attrgetter("is_leaf")
+_is_leaf, _kind = attrgetter("is_leaf"), attrgetter("shape", "dtype")
 
 Context = Callable[[], AbstractContextManager[Any]]
 
@@ -45,14 +45,58 @@ class Outcome:
     grads: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     """Each tensor that got a gradient, with that gradient. `.grad` is not touched."""
     has_updated: bool = False
+    norm: Tensor | None = None
+    """That of the gradients before they were clipped, if the program has updated and was to return it."""
+    rest: Callable[[], None] | None = None
+    """The part of the step that waits for other ranks. It adds to this outcome."""
+
+    def complete(self) -> None:
+        """Call this where the backward pass would run, so that all ranks meet in one order whatever their paths."""
+        rest, self.rest = self.rest, None
+        if rest:
+            rest()
+
+
+class Ending(Protocol):
+    """What a step's program does after the backward pass. Steps with equal endings share a program."""
+
+    def __hash__(self) -> int: ...
+
+    def __call__(self, step: "Traced", rest: Sequence[Tensor]) -> list[Tensor]:
+        """Take gradients out of `step.grads`, and return further results. `rest` are the ending's own arguments."""
+
+
+class Traced(NamedTuple):
+    """A step within its program."""
+
+    inputs: Sequence[Tensor]
+    values: list[Tensor]
+    """Those of the slots."""
+    grads: dict[int, Tensor]
+    """By position among the inputs."""
 
 
 class _Fusion(NamedTuple):
-    """An update within the step's program."""
+    """The sum with earlier gradients, and the update, within the step's program."""
 
-    positions: tuple[int, ...]
-    layout: Layout
-    clipping: Clipping | None
+    summed: tuple[int, ...]
+    updated: tuple[int, ...] = ()
+    layout: Layout = ()
+    clipping: Clipping | None = None
+
+    def __call__(self, step: Traced, rest: Sequence[Tensor]) -> list[Tensor]:
+        updated = set(self.updated)
+        for position, total in zip(self.summed, rest, strict=False):
+            if position in updated:
+                step.grads[position] = total + step.grads[position]
+            else:
+                total.add_(step.grads.pop(position))
+        if not updated:
+            return []
+        # Results are taken first, as the update would otherwise show through any that is a view of a weight.
+        step.values[:] = [value.clone() for value in step.values]
+        parameters, own = [step.inputs[i] for i in self.updated], list(map(step.grads.pop, self.updated))
+        return clip_and_update(self.clipping, self.layout, parameters, own, rest[len(self.summed) :])
 
 
 class Programs:
@@ -63,7 +107,7 @@ class Programs:
         self._name, self._watch = name, watch
         self._engine = engine
         self._forward_context = forward_context
-        self._programs: dict[Hashable, TensorFunction] = {}
+        self._programs: dict[Hashable, TensorFunction | Unreplayable] = {}
         self._rehearsals: dict[Hashable, Rehearsal | Unreplayable] = {}
         self._grad_packs: dict[Hashable, dict[int, Pack]] = {}
         self._pieces: dict[StepGraph, Callable[..., Sequence[Tensor]]] = {}
@@ -101,36 +145,55 @@ class Programs:
         objective: Objective | None,
         update: Update | None = None,
         clipping: Clipping | None = None,
+        summed: Sequence[Tensor] = (),
     ) -> Outcome:
-        """Run a recording that `learners` has accepted: forward, backward and `update`, as one program."""
-        graph, inputs = recording.graph, recording.inputs
+        """Run a recording that `learners` has accepted: forward, backward and `update`, as one program.
+
+        The program adds to the `.grad` of the learners in `summed`, which the outcome lists only if they are updated.
+        """
+        if not update and not summed:
+            return self.launch_with(recording, objective, None, ())[0]
+        position = dict(zip(map(id, recording.inputs), count())).__getitem__
+        fusion, rest = _Fusion(tuple(map(position, map(id, summed)))), [tensor.grad for tensor in summed]
+        if not update:
+            return self.launch_with(recording, objective, fusion, rest)[0]
+        fusion = _Fusion(fusion.summed, tuple(map(position, map(id, update.parameters))), update.layout, clipping)
+        outcome, results = self.launch_with(recording, objective, fusion, [*rest, *update.tensors])
+        self.conclude(outcome, update, clipping, results, (recording.graph, objective, fusion))
+        for parameter in update.parameters if summed else ():
+            parameter.grad = None
+        return outcome
+
+    def launch_with(
+        self, recording: Recording, objective: Objective | None, ending: Ending | None, rest: Sequence[Any]
+    ) -> tuple[Outcome, list[Any]]:
+        """Returns the outcome, and the results of the ending."""
+        graph, inputs, slots = recording.graph, recording.inputs, recording.slots
         if graph is None:
-            return Outcome()
-        fusion = None
-        if update:
-            positions = dict(zip(map(id, inputs), count()))
-            fusion = _Fusion(tuple(map(positions.__getitem__, map(id, update.parameters))), update.layout, clipping)
-        function = partial(self._step, graph, objective, fusion)
-        arguments = [*inputs, *update.tensors] if update else inputs
-        key = (graph, objective, fusion)
-        results = self._run(key, function, arguments, keep=graph.batch_inputs)
-        if update:
-            update.commit()
-        for slot, value, requires_grad in zip(recording.slots, results, graph.slot_requires_grad, strict=False):
-            assert value is not None
-            self._engine.fill(slot, value)
-            if requires_grad:
-                _WithoutHistory.apply(slot, _ANCHOR)
+            return Outcome(), []
+        function = partial(self._step, graph, objective, ending)
+        key: Any = (graph, objective, type(ending), ending)
+        results: Any = self._run(key, function, [*inputs, *rest], keep=graph.batch_inputs)
+        self._engine.fill_all(slots, results[: len(slots)])
+        for slot in compress(slots, graph.slot_requires_grad):
+            _WithoutHistory.apply(slot, _ANCHOR)
         recording.is_filled = True
         if objective is None:
-            return Outcome()
-        loss, *grads = results[len(recording.slots) :]
+            return Outcome(), []
+        loss, *grads = results[len(slots) :]
         outcome = Outcome(loss, [(t, grad) for t, grad in zip(inputs, grads, strict=False) if grad is not None])
-        if update:
-            unpacked = self._unpack(update, grads[len(inputs) :], self._grad_packs.setdefault(key, {}))
-            outcome.grads += zip(update.parameters, unpacked, strict=True)
-            outcome.has_updated = True
-        return outcome
+        return outcome, grads[len(inputs) :]
+
+    def conclude(
+        self, outcome: Outcome, update: Update, clipping: Clipping | None, results: list[Any], key: Hashable
+    ) -> None:
+        """Take the results of `clip_and_update` in the program `key`."""
+        norm = results.pop() if clipping and clipping.returns_norm else None
+        grads = self._unpack(update, results, self._grad_packs.setdefault(key, {}))
+        outcome.grads += zip(update.parameters, grads, strict=True)
+        if norm is None or not (clipping and clipping.needs_finite) or self._engine.download([norm])[0].isfinite():
+            update.commit()
+            outcome.has_updated, outcome.norm = True, norm
 
     def _unpack(self, update: Update, part_grads: Sequence[Tensor | None], packs: dict[int, Pack]) -> list[Tensor]:
         """Return a gradient for each parameter, given one for each part. `packs` holds this program's, by part."""
@@ -179,7 +242,7 @@ class Programs:
                 totals.append(tensor.grad)
                 parts.append(grad)
         if totals:
-            self._run_or_trace(None, _add_halves, [*totals, *parts], "the sum of accumulated gradients")
+            self.run(None, _add_halves, [*totals, *parts], "the sum of accumulated gradients")
 
     def update(self, update: Update, replay: bool) -> None:
         """Step the optimizer with the gradients in `.grad`."""
@@ -187,11 +250,20 @@ class Programs:
             grads = [parameter.grad for parameter in update.parameters if parameter.grad is not None]
             function, inputs = partial(_update_alone, update.layout), [*update.parameters, *grads, *update.tensors]
             if replay:
-                self._run_or_trace(update.layout, function, inputs, "the optimizer's update")
+                self.run(update.layout, function, inputs, "the optimizer's update")
                 increment_version(update.parameters)  # A backward pass that still needs the old weights must fail.
             else:
                 function(inputs)
         update.commit()
+
+    def run(self, name: Hashable, function: TensorFunction, inputs: Sequence[Tensor], cause: str) -> list[Any]:
+        """Call a function as a program if it can be one. `name` tells it from others of the same inputs."""
+        try:
+            return list(self._run((name, *map(_kind, inputs)), function, inputs, cause=cause))
+        except Unreplayable as error:
+            self._watch.note_break(Fallback(f"{error.reason}, and runs without replay", cause))
+        with torch.no_grad():
+            return list(function(inputs))
 
     def _run(
         self,
@@ -206,16 +278,16 @@ class Programs:
             if len(self._programs) >= MAX_PROGRAMS:
                 raise Unreplayable(f"needs more than {MAX_PROGRAMS} programs")
             self._engine.flush()
-            with self._watch.compiling(cause):
-                program = self._programs[key] = self._engine.compile(function, inputs, keep)
+            try:
+                with self._watch.compiling(cause):
+                    program = self._engine.compile(function, inputs, keep)
+            except Uncompilable as error:
+                program = Unreplayable.by_compiler(error)
+            self._programs[key] = program
+        if isinstance(program, Unreplayable):
+            raise program.fresh()
         with traces.program(cause or self._name):
             return program(inputs)
-
-    def _run_or_trace(self, name: Hashable, function: TensorFunction, inputs: Sequence[Tensor], cause: str) -> None:
-        try:
-            self._run((name, *((tensor.shape, tensor.dtype) for tensor in inputs)), function, inputs, cause=cause)
-        except Unreplayable:
-            function(inputs)
 
     def _rehearse(self, graph: StepGraph, inputs: Sequence[Tensor], objective: Objective | None) -> Rehearsal:
         key = (graph, objective and objective.slot)
@@ -239,15 +311,15 @@ class Programs:
         except HostRoundTrip as error:
             raise needs_host(error, None) from error
         except Exception as error:  # Tracing the step for real shows whether this is the user's own error.
-            raise Unreplayable(f"cannot be compiled ({str(error).partition(chr(10))[0][:200]})") from error
+            raise Unreplayable.by_compiler(error) from error
 
     def _step(
-        self, graph: StepGraph, objective: Objective | None, fusion: _Fusion | None, tensors: Sequence[Tensor]
+        self, graph: StepGraph, objective: Objective | None, ending: Ending | None, tensors: Sequence[Tensor]
     ) -> list[Tensor | None]:
         """The function behind a step's program.
 
-        It returns the slots' values, the loss, a gradient or None for each input that is not updated here, and a
-        gradient for each part of the update.
+        It returns the slots' values, the loss, for each input a gradient that the ending has left or else None, and the
+        results of the ending.
         """
         inputs, rest = tensors[: len(graph.requires_grad)], tensors[len(graph.requires_grad) :]
         trainable = [position for position, flag in enumerate(graph.requires_grad) if flag]
@@ -263,14 +335,8 @@ class Programs:
         reached = {position: grad for position, grad in zip(trainable, found, strict=True) if grad is not None}
         combined = self._engine.combined(list(reached.values()), [inputs[position] for position in reached])
         grads = dict(zip(reached, combined, strict=True))
-        part_grads: list[Tensor] = []
-        if fusion:
-            # Results are taken first, as the update would otherwise show through any that is a view of a weight.
-            values = [value.clone() for value in values]
-            parameters = [inputs[position] for position in fusion.positions]
-            own = [grads.pop(position) for position in fusion.positions]
-            part_grads = apply_update(fusion.layout, parameters, fusion.clipping(own) if fusion.clipping else own, rest)
-        return [*values, loss, *(grads.get(position) for position in range(len(inputs))), *part_grads]
+        further = ending(Traced(inputs, values, grads), rest) if ending else []
+        return [*values, loss, *(grads.get(position) for position in range(len(inputs))), *further]
 
 
 def _add_halves(tensors: Sequence[Tensor]) -> list[Tensor]:

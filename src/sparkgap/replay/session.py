@@ -1,22 +1,26 @@
 """What all the steps of one run share."""
 
+from sparkgap.cluster.ranks import Averaging
 from sparkgap.engines.base import ReplayEngine
 from sparkgap.replay.metrics import HostMetrics
 from sparkgap.replay.pieces.runner import Pieces
+from sparkgap.replay.reduction import Reducer
 from sparkgap.replay.updater import Updater
 from sparkgap.report.watch import Path, Watch
 from sparkgap.state.interrupts import HeldInterrupt
 
 
 class Session:
-    def __init__(self, engine: ReplayEngine, watch: Watch, mode: bool | str) -> None:
-        """`mode` is the strategy's `replay=`."""
+    def __init__(self, engine: ReplayEngine, watch: Watch, mode: bool | str, job: Averaging | None = None) -> None:
+        """`mode` is the strategy's `replay=`. `job` is given if each of several processes has a device."""
         self.engine = engine
         self.watch = watch
         self.mode = mode
         self.pieces = Pieces(engine, watch) if mode and engine.runs_programs else None
-        self.metrics = HostMetrics(engine)
+        # A metric syncs through the vendor's collectives, which take no host tensors.
+        self.metrics = HostMetrics(engine, may_move=job is None)
         self.updater = Updater(engine, watch, self.pieces)
+        self.reducer = Reducer(engine, watch, self.updater, job) if job else None
         self.interrupt = HeldInterrupt()
 
     def slower_path(self) -> Path:
@@ -26,6 +30,8 @@ class Session:
     def release(self) -> None:
         if self.pieces:
             self.pieces.release()
+        if self.reducer:
+            self.reducer.release()
         self.interrupt.release(deliver=False)
         self.metrics.release()
         self.updater.release()

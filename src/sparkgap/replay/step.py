@@ -25,7 +25,7 @@ from sparkgap.replay.pieces.runner import Pieces
 from sparkgap.replay.programs import Objective, Outcome, Programs
 from sparkgap.replay.session import Session
 from sparkgap.replay.update.clipping import Clipping
-from sparkgap.replay.update.optimizers import Update
+from sparkgap.replay.updater import drop_gradients, parameters_of
 from sparkgap.report.record import Fallback, Unreplayable
 from sparkgap.report.watch import Path
 
@@ -36,8 +36,10 @@ class Intent(NamedTuple):
     objective: Objective | None = None
     """What it will differentiate."""
     optimizer: Optimizer | None = None
-    """The optimizer that will step next, on those gradients alone, with nothing but `clipping` in between."""
+    """The optimizer that will step next, on the gradients of the program, with nothing but `clipping` in between."""
     clipping: Clipping | None = None
+    adds: bool = False
+    """Whether the program is to add to what is in `.grad` now. Otherwise the loop does, unless it updates."""
 
 
 class Step:
@@ -98,9 +100,7 @@ class Step:
             cause, step = error.fresh(), plain_step
         else:
             try:
-                intent = self._intent(recording)
-                update = self._plan(recording, intent)
-                outcome = self._programs.launch(recording, intent.objective, update, intent.clipping)
+                outcome = self._launch(recording, self._intent(recording))
             except Unreplayable as error:
                 cause, step = error.fresh(), partial(self._trace_recording, recording)
                 if self._session.mode == "require":
@@ -127,10 +127,21 @@ class Step:
         """Raises Unreplayable."""
         return Intent()
 
-    def _plan(self, recording: Recording, intent: Intent) -> Update | None:
-        """Check that the recording can be replayed, and return the update that joins its program, if one can."""
-        learners = self._programs.learners(recording, intent.objective)
-        return self._session.updater.to_fuse(intent.optimizer, learners) if intent.optimizer and learners else None
+    def _launch(self, recording: Recording, intent: Intent) -> Outcome:
+        """Check that the recording can be replayed, and launch it with the update, if one can join its program."""
+        objective, optimizer, clipping, adds = intent
+        learners, reducer = self._programs.learners(recording, objective), self._session.reducer
+        if objective and reducer and reducer.is_due:
+            if not adds:
+                raise Unreplayable("clears or uses gradients in a way of its own before the backward pass")
+            return reducer.launch(self._programs, recording, objective, learners, optimizer, clipping)
+        summed = [tensor for tensor in learners if tensor.grad is not None] if adds else []
+        if adds and optimizer and {id(p) for p in parameters_of(optimizer) if p.grad is not None} - {*map(id, summed)}:
+            optimizer = None  # An earlier batch has used parameters that this program does not take.
+        update = self._session.updater.to_fuse(optimizer, learners) if optimizer and learners else None
+        if update and not adds:
+            drop_gradients(update.optimizer)
+        return self._programs.launch(recording, objective, update, clipping, summed)
 
     def _finish(self, recording: Recording, outcome: Outcome) -> Any:
         """Count a step whose program has been launched, and return its result."""

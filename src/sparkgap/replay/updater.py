@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 from torch.optim import Optimizer
 
 from sparkgap.engines.base import ReplayEngine
@@ -24,19 +25,13 @@ class Updater:
         self._own_step = OwnStep(pieces, self._by_rule) if pieces else None
 
     def to_fuse(self, optimizer: Optimizer, learners: Sequence[Tensor]) -> Update | None:
-        """Plan an update from gradients that `learners` are about to get. The present ones are dropped for it."""
+        """Plan an update from the gradients that `learners` are about to get, if a rule can make it."""
         try:
             check_known(optimizer)
             update = self.planner.plan(optimizer, set(map(id, learners)))
         except Unreplayable:
             return None
-        if not update.parameters:
-            return None
-        # `zero_grad` comes too late to free their memory, and its profiling and its guard against Dynamo take longer.
-        for group in optimizer.param_groups:
-            for parameter in group["params"]:
-                parameter.grad = None
-        return update
+        return update if update.parameters else None
 
     def step(self, optimizer: Optimizer, replay: bool, note: Callable[[Unreplayable], None]) -> bool:
         """Update from `.grad` by our rule, which a schedule cannot make compile again. Returns whether that applied."""
@@ -64,8 +59,22 @@ class Updater:
 
     def _by_rule(self, optimizer: Optimizer, replay: bool = True) -> None:
         check_ruled(optimizer)
-        with_grad = {id(p) for group in optimizer.param_groups for p in group["params"] if p.grad is not None}
+        with_grad = {id(parameter) for parameter in parameters_of(optimizer) if parameter.grad is not None}
         self._programs.update(self.planner.plan(optimizer, with_grad), replay)
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def has_stock_zero_grad(owner: Optimizer | Module) -> bool:
+    return getattr(owner.zero_grad, "__func__", None) in (Optimizer.zero_grad, Module.zero_grad)
+
+
+def drop_gradients(optimizer: Optimizer) -> None:
+    """`zero_grad` comes too late to free their memory, and its profiling and its guard against Dynamo take longer."""
+    for parameter in parameters_of(optimizer):
+        parameter.grad = None
 
 
 @contextmanager

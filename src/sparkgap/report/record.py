@@ -20,6 +20,10 @@ class Unreplayable(Exception):
         self.is_explained = False
         """Whether the user has been told already, in other words."""
 
+    @classmethod
+    def by_compiler(cls, error: Exception) -> "Unreplayable":
+        return cls(f"cannot be compiled ({str(error).partition(chr(10))[0][:200]})")
+
     def fresh(self) -> "Unreplayable":
         """A copy without a traceback, which can be kept without keeping tensors alive."""
         copy = Unreplayable(self.reason, self.location, self.remedy)
@@ -81,7 +85,7 @@ class Report:
     step_seconds: float = 0.0
     """The rest of the run: steps, hooks and logging."""
     engine: str = ""
-    """What ran the programs: "jax" or "torch_xla". It is empty until a run has started."""
+    """What ran the programs: "jax", "torch_xla", "hpu_backend" or "tpu". It is empty until a run has started."""
     pieced_steps: int = 0
     """Training batches that ran as compiled pieces, with Python between them."""
     pieced_evaluation_steps: int = 0

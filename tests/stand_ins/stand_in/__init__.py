@@ -11,12 +11,16 @@ operators. STAND_IN_DEVICES sets the number of cards or chips.
     compile                       One for each graph that reaches the vendor's compile backend.
     compile dynamic               The same, for a graph with symbolic sizes.
     all_reduce                    One for each reduction on the device.
+    reduce_scatter                One for each, on the device.
+    trace [<options>]             One for each time that a profiler traces the device.
     init_process_group:<backend>  One for each group, so `new_group` adds one too.
 """
 
 import os
 
 events = []
+loaded = None
+"""The `HostDevice` of this process, with its counts of operators and launches."""
 
 
 def device_count():

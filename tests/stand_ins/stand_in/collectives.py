@@ -98,6 +98,18 @@ class RelayGroup(dist.ProcessGroup):
 
     _allgather_base = all_gather_single
 
+    def allgather_into_tensor_coalesced(self, outputs, tensors, opts=None):
+        for output, tensor in zip(outputs, tensors, strict=True):
+            self.all_gather_single(output, tensor)
+        return _finished(outputs)
+
+    def reduce_scatter_single(self, output, tensor, opts=None):
+        events.append("reduce_scatter")
+        self._fill(output, self._reduced(tensor, opts).view(self.size(), -1)[self.rank()])
+        return _finished([output])
+
+    _reduce_scatter_base = reduce_scatter_single
+
     def barrier(self, opts=None):
         for index in opts.device_ids if opts else ():
             torch.empty(0, device=f"{self._device_type}:{index}")

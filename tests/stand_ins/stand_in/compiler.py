@@ -1,12 +1,55 @@
-"""The body of both vendors' `torch.compile` backends."""
+"""The body of both vendors' `torch.compile` backends: AOTAutograd, around graphs that run operator by operator."""
 
-from torch import SymInt
-from torch._dynamo.backends.registry import lookup_backend
+from functorch.compile import make_boxed_func
+from torch import SymInt, Tensor
+from torch._dynamo.backends.common import aot_autograd
 
 from stand_in import events
 
 
-def compile_graph(graph, example_inputs, **options):
-    is_symbolic = any(isinstance(value, SymInt) for value in example_inputs)
-    events.append("compile dynamic" if is_symbolic else "compile")
-    return lookup_backend("aot_eager")(graph, example_inputs)
+class Compiler:
+    """A launch is one call of a compiled graph. The operators within it are not counted as the device's own."""
+
+    __name__ = "stand_in"
+
+    def __init__(self, device, keeps_mutations):
+        self.launches = 0
+        self._work, self._keeps_mutations = device.work, keeps_mutations
+
+    def __call__(self, graph, example_inputs, **options):
+        is_symbolic = any(isinstance(value, SymInt) for value in example_inputs)
+        events.append("compile dynamic" if is_symbolic else "compile")
+        backend = aot_autograd(fw_compiler=self._counted, keep_inference_input_mutations=self._keeps_mutations)
+        return backend(graph, example_inputs)
+
+    def lower(self, graph, examples):
+        """Returns a function of the inputs. A test may look at the graph here, and a benchmark may compile it."""
+        layouts = list(map(_layout, examples))
+        is_static = not any(isinstance(value, SymInt) for value in examples)
+
+        def run(*inputs):
+            if is_static and list(map(_layout, inputs)) != layouts:
+                raise RuntimeError("A graph was called with inputs that lie otherwise than those it was compiled for.")
+            return graph(*inputs)
+
+        return run
+
+    def _counted(self, graph, examples):
+        run = self.lower(graph, examples)
+
+        def launch(*inputs):
+            self.launches += 1
+            before = self._work.operators
+            try:
+                return run(*inputs)
+            finally:
+                self._work.operators = before
+
+        return make_boxed_func(launch)
+
+
+def _layout(value):
+    if not isinstance(value, Tensor):
+        return None
+    strides = [stride for stride, size in zip(value.stride(), value.shape, strict=True) if size > 1]
+    return value.shape, strides if value.numel() else (), value.dtype

@@ -4,17 +4,23 @@ import ctypes
 
 import torch
 
+import stand_in
 from stand_in import build, events, kernels
+from stand_in.compiler import Compiler
 
 
 class Usage(ctypes.Structure):
     _fields_ = [(name, ctypes.c_int64) for name in ("limit", "in_use", "peak", "largest", "allocations", "frees")]
 
 
+class Work(ctypes.Structure):
+    _fields_ = [(name, ctypes.c_int64) for name in ("operators", "uploads", "downloads")]
+
+
 class HostDevice:
     """`acquire` runs at first use. It returns the name of what it took, or raises RuntimeError."""
 
-    def __init__(self, name, acquire):
+    def __init__(self, name, acquire, keeps_mutations):
         self.claimed = None
         self._acquire = acquire
         self._callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_size_t)(self._claim_for_cpp)
@@ -29,6 +35,10 @@ class HostDevice:
         library.set_default_generator(ctypes.c_void_p(self.generator._cdata))
         library.memory_usage.restype = ctypes.POINTER(Usage)
         self.usage = library.memory_usage().contents
+        library.work_done.restype = ctypes.POINTER(Work)
+        self.work = library.work_done().contents
+        self.compiler = Compiler(self, keeps_mutations)
+        stand_in.loaded = self
 
     def claim(self):
         if self.claimed is None:

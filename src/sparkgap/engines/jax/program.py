@@ -38,13 +38,8 @@ class _Variant(NamedTuple):
 
 class Program:
     def __init__(self, function: TensorFunction, inputs: Sequence[Tensor], keep: Collection[int]) -> None:
-        def checked(stand_ins: Sequence[Tensor]) -> list[Tensor | None]:
-            with bounds.collecting() as checks:
-                outputs = function(stand_ins)
-            self._limits = [limit for check in checks for limit in check.limits]
-            return [*outputs, torch.cat([check.extremes for check in checks]) if checks else None]
-
-        self._plan, self._mutated = capture(checked, inputs)
+        self._checked = bounds.Carrying(function)
+        self._plan, self._mutated = capture(self._checked, inputs)
         self._outputs = self._plan.results[len(self._mutated) :]
         self._keep = keep
         self._from_host = [position for position, tensor in enumerate(inputs) if tensor.is_cpu]
@@ -62,9 +57,7 @@ class Program:
         results = map(Value, executable.forms, launches.launch(executable, given, bool(changed)))
         for position in changed:
             storages[position].value = next(results)
-        *outputs, extremes = [layout and tensors.new(next(results), layout) for layout in self._outputs]
-        if extremes is not None:
-            bounds.add(bounds.Check(self._limits, extremes))
+        outputs = self._checked.deliver([layout and tensors.new(next(results), layout) for layout in self._outputs])
         launches.send_lasting_values()
         return outputs
 

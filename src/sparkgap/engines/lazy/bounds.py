@@ -69,6 +69,28 @@ def add(check: Check) -> None:
     (pending if _collected is None else _collected).append(check)
 
 
+class Carrying:
+    """A function of tensors with one more result: the extremes of the checks that it makes, or None."""
+
+    def __init__(self, function: Callable[[Sequence[Tensor]], Sequence[Tensor | None]]) -> None:
+        self._function: Any = function
+        self._limits: list[Limit] = []
+
+    def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor | None]:
+        """It is traced once."""
+        function, self._function = self._function, None
+        with collecting() as checks:
+            outputs = function(tensors)
+        self._limits = [limit for check in checks for limit in check.limits]
+        return [*outputs, torch.cat([check.extremes for check in checks]) if checks else None]
+
+    def deliver(self, results: list[Any]) -> list[Any]:
+        """Take the results of a launch, and return the function's own."""
+        if (extremes := results.pop()) is not None:
+            add(Check(self._limits, extremes))
+        return results
+
+
 def complain_if(bad: Tensor, operator: str, complaint: str, error: type[Exception] = IndexError) -> None:
     """Have a later download raise if any element of `bad` is true."""
     limit = Limit(operator, "", 0, 1, locations.innermost(callers(within_kernel=True)), complaint, error)

@@ -1,10 +1,9 @@
 """Replay a function that does its own backward pass and optimizer step."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
@@ -17,10 +16,13 @@ from sparkgap.replay.capture.recorder import Recording
 from sparkgap.replay.programs import Objective, Outcome
 from sparkgap.replay.session import Session
 from sparkgap.replay.step import Intent, Step
+from sparkgap.replay.update.clipping import Clipping
+from sparkgap.replay.updater import has_stock_zero_grad, parameters_of
 from sparkgap.report.record import Unreplayable
 
-from ..namespace import Fabric
+from ..namespace import Fabric, FabricDDPStrategy
 from ..private import wrappers
+from . import clipping, precision
 
 _OUTSIDE = "Do that before or after the call of the step function."
 _OF_FABRIC: dict[str, StandIn] = {
@@ -28,6 +30,13 @@ _OF_FABRIC: dict[str, StandIn] = {
     "clip_gradients": effects.measure_later,
     **dict.fromkeys(("log", "log_dict", "print"), effects.tell_later),
 }
+
+
+def _forward_of(wrapper: Any) -> StandIn:
+    plugin, _ = wrappers.precision_and_module(wrapper)
+    if not precision.is_stock(plugin):
+        raise Unreplayable(f"runs under {type(plugin).__name__}, which converts tensors in a way of its own")
+    return precision.forward_without_hooks
 
 
 class LoopPolicy(Policy):
@@ -38,9 +47,11 @@ class LoopPolicy(Policy):
 
     def attribute(self, owner: Any, name: str) -> StandIn | None:
         if isinstance(owner, Fabric):
+            if name == "no_backward_sync" and isinstance(owner.strategy, FabricDDPStrategy):
+                raise Unreplayable("uses no_backward_sync", remedy="Put that around the call of the step function.")
             return _OF_FABRIC.get(name)
         if isinstance(owner, wrappers.FabricModule) and name == "forward":
-            return wrappers.forward_without_hooks
+            return _forward_of(owner)
         if owner is Tensor and name == "grad":
             raise Unreplayable("reads a gradient", remedy=_OUTSIDE)
         if (owner is Tensor and name == "backward") or (isinstance(owner, Module) and name == "zero_grad"):
@@ -60,8 +71,8 @@ class LoopPolicy(Policy):
 
     def call(self, callee: Any) -> StandIn | None:
         if isinstance(callee, wrappers.FabricModule):
-            return wrappers.forward_without_hooks
-        if callee is torch.nn.utils.clip_grad_norm_ or callee is torch.nn.utils.clip_grad_value_:
+            return _forward_of(callee)
+        if clipping.is_function(callee):
             return effects.measure_later
         return super().call(callee)
 
@@ -75,12 +86,13 @@ class LoopPolicy(Policy):
 
 
 class FunctionStep(Step):
-    """Forward and backward are one program. The update joins them if the step's next call is the optimizer's."""
+    """Forward and backward are one program. Clipping and the update join them if those are the step's next calls."""
 
     def __init__(self, session: Session, function: Callable[..., Any]) -> None:
         self.function = function
         super().__init__(session, self, "function", LoopPolicy())
         self._outcome: Outcome | None = None
+        self._first_clipping: Clipping | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -114,27 +126,34 @@ class FunctionStep(Step):
         losses = [(index, loss) for index, call in enumerate(calls) if (loss := self._loss_of(call)) is not None]
         if len(losses) > 1:
             raise Unreplayable("runs more than one backward pass", remedy="Add the losses, and call backward once.")
-        for index, loss in losses:
-            return Intent(
-                Objective(recording.position_of(loss)), self._next_optimizer(calls[:index], calls[index + 1 :])
-            )
-        return Intent()
+        if not losses:
+            return Intent()
+        ((index, loss),) = losses
+        objective, before = Objective(recording.position_of(loss)), calls[:index]
+        if any(call.name == "step" or clipping.is_clipping(call) for call in before):
+            return Intent(objective)
+        optimizer, clips = self._next_update([call for call in calls[index + 1 :] if not self._runs_on_host(call)])
+        zeroing = [call for call in before if call.name == "zero_grad"]
+        if not self._engine.is_lazy and all(map(_drops_gradients, zeroing)):
+            for call in zeroing:  # The program adds to what they leave.
+                call.make()
+            return Intent(objective, optimizer, clips, adds=True)
+        if optimizer is None:
+            return Intent(objective)
+        is_zeroed = any(_drops_gradients(call) and _unwrapped(call.owner) is optimizer for call in zeroing)
+        is_fresh = is_zeroed or all(parameter.grad is None for parameter in parameters_of(optimizer))
+        return Intent(objective, optimizer, clips) if is_fresh else Intent(objective)
 
-    def _next_optimizer(self, before: Sequence[Call], after: Sequence[Call]) -> Optimizer | None:
-        """The optimizer that steps right after the backward pass, if that pass alone decides its gradients."""
-        following = next((call for call in after if not self._runs_on_host(call)), None)
-        optimizer = following and self._optimizer_of(following)
-        if not optimizer or any(call.name == "step" for call in before):
-            return None
-        is_zeroed = any(
-            call.name == "zero_grad"
-            and getattr(call.owner, "optimizer", call.owner) is optimizer
-            and not call.args
-            and call.kwargs.get("set_to_none", True)
-            for call in before
-        )
-        parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
-        return optimizer if is_zeroed or all(parameter.grad is None for parameter in parameters) else None
+    def _next_update(self, calls: list[Call]) -> tuple[Optimizer | None, Clipping | None]:
+        """The optimizer that steps right after the backward pass, or after clipping alone."""
+        clips = bool(calls) and clipping.is_clipping(calls[0])
+        optimizer = self._optimizer_of(calls[clips]) if len(calls) > clips else None
+        if optimizer is None or not clips:
+            return optimizer, None
+        found = clipping.within_program(calls[0], optimizer)
+        self._first_clipping = self._first_clipping or found
+        # A limit that follows a schedule would compile the step for each value.
+        return (optimizer, found) if found and found == self._first_clipping else (None, None)
 
     def _finish(self, recording: Recording, outcome: Outcome) -> Any:
         self._outcome = outcome
@@ -145,7 +164,10 @@ class FunctionStep(Step):
         if outcome is None:  # The recording was traced after all.
             return super()._make(call, on_host)
         if self._loss_of(call) is not None:
+            outcome.complete()
             return self._programs.accumulate(outcome.grads)
+        if outcome.has_updated and clipping.is_clipping(call):
+            return outcome.norm
         optimizer = self._optimizer_of(call)
         if optimizer is None:
             return super()._make(call, on_host)
@@ -153,3 +175,11 @@ class FunctionStep(Step):
             self._session.updater.step(optimizer, True, self._note_update)
         outcome.has_updated = False
         return None
+
+
+def _drops_gradients(call: Call) -> bool:
+    return not call.args and call.kwargs.get("set_to_none", True) is True and has_stock_zero_grad(call.owner)
+
+
+def _unwrapped(optimizer: Any) -> Any:
+    return getattr(optimizer, "optimizer", optimizer)

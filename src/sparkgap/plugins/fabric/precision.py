@@ -5,16 +5,18 @@ from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.nn import Module
 from typing_extensions import override
 
 from sparkgap.core import trees
 
-from ..namespace import FOR_FABRIC, HalfPrecision
+from ..namespace import FOR_FABRIC, FabricPrecision, HalfPrecision, fabric
 from ..precision import DevicePrecision
+from ..private import wrappers
 
 if TYPE_CHECKING:
     from .steps import FabricSteps
+
+_WITHIN_A_STEP = ("convert_input", "convert_output", "forward_context", "main_params", "unscale_gradients")
 
 
 class XLAPrecision(DevicePrecision):
@@ -45,17 +47,28 @@ class XLAPrecision(DevicePrecision):
         with self.steps.around_forward() if self.steps else nullcontext(), super().forward_context():
             yield
 
-    def run_forward(self, module: Module, args: Any, kwargs: Any) -> Any:
-        """Do what Fabric does with the three methods above, in terms that Dynamo can trace."""
-        if self.precision == "32-true":
-            return module(*args, **kwargs)
-        args, kwargs = _cast((args, kwargs), torch.bfloat16)
-        with DevicePrecision.forward_context(self):
-            output = module(*args, **kwargs)
-        return _cast(output, torch.get_default_dtype())
-
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "steps": None}
+
+
+def is_stock(precision: Any) -> bool:
+    """Whether a plug-in converts, and chooses what to clip, as `forward_without_hooks` and a step's program do."""
+    known = (XLAPrecision, fabric.plugins.MixedPrecision, HalfPrecision, FabricPrecision)
+    base = next(cls for cls in known if isinstance(precision, cls))
+    is_bfloat = precision.precision in ("32-true", "bf16-true", "bf16-mixed")
+    return is_bfloat and all(getattr(type(precision), name) is getattr(base, name) for name in _WITHIN_A_STEP)
+
+
+def forward_without_hooks(_: str, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The forward pass of a module that Fabric has wrapped, in terms that Dynamo can trace."""
+    precision, module = wrappers.precision_and_module(wrapper)
+    if precision.precision == "32-true":
+        return module(*args, **kwargs)
+    args, kwargs = _cast((args, kwargs), torch.bfloat16)
+    is_ours = isinstance(precision, XLAPrecision)
+    with DevicePrecision.forward_context(precision) if is_ours else precision.forward_context():
+        output = module(*args, **kwargs)
+    return _cast(output, torch.get_default_dtype())
 
 
 def _cast(value: Any, dtype: torch.dtype) -> Any:

@@ -51,11 +51,11 @@ class ReplayedStep(Generic[_P, _T]):
 
     def _find_steps(self, tensors: list[Tensor]) -> FabricSteps | None:
         """Use the latest Fabric on the arguments' device, or else start that device. None means that there is none."""
-        device = next((tensor.device for tensor in tensors if tensor.device.type in _XLA.tensor_types), None)
+        device = next((tensor.device for tensor in tensors if not (tensor.is_cpu or tensor.is_meta)), None)
         if self._steps and self._steps.is_active and device in (None, self._steps.session.engine.device):
             return self._steps
         steps = FabricSteps.latest(device)
-        if steps is None and device is not None:
+        if steps is None and device is not None and device.type in _XLA.tensor_types:
             self._own_strategy = SingleDeviceXLAStrategy(device)
             self._own_strategy.setup_environment()
             steps = FabricSteps.latest(device)
@@ -66,7 +66,7 @@ def replay(step_function: Callable[_P, _T]) -> ReplayedStep[_P, _T]:
     """Run `step_function` as one compiled program, where that gives the same result, and else trace it and say why.
 
     The function may hold the forward pass, one backward pass, clipping, and the steps of optimizers and schedulers.
-    With no XLA device in use, it is simply called.
+    With no XLA device in use, and no strategy that was given `replay=`, it is simply called.
     """
     if not callable(step_function):
         raise TypeError(

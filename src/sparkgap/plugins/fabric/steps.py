@@ -38,8 +38,14 @@ class FabricSteps:
     def is_active(self) -> bool:
         return self in self._active
 
+    @property
+    def is_in_forward(self) -> bool:
+        """An engine that is not lazy has no graphs to end, and so is not told of forward passes."""
+        return bool(self._depth) if self._engine.is_lazy else not torch_private.is_in_backward()
+
     def adopt(self, module: torch.nn.Module, precision: Any) -> None:
-        precision.steps = self
+        if self._engine.is_lazy:
+            precision.steps = self
         if self.session.pieces:
             torch_private.route_calls(module, partial(_forward, weakref.ref(self)))
 
@@ -108,7 +114,7 @@ class FabricSteps:
 def _forward(steps: "weakref.ref[FabricSteps]", call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """A module that Fabric has set up runs in pieces, for as long as that run lasts."""
     owner = steps()
-    if owner is None or not owner.is_active or not owner._depth or torch.is_anomaly_enabled():
+    if owner is None or not owner.is_active or not owner.is_in_forward or torch.is_anomaly_enabled():
         return call(*args, **kwargs)
     assert owner.session.pieces
     return owner.session.pieces.call(call, *args, **kwargs)

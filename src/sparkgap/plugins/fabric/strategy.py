@@ -54,7 +54,7 @@ class LoopStrategy(DeviceStrategy, FabricStrategy):
 
     @override
     def tensor_init_context(self) -> AbstractContextManager[Any]:
-        if self.accelerator.backend.can_replay:
+        if self.accelerator.backend.always_compiles:
             self._start().engine.set_random_state(None)
         return super().tensor_init_context()
 
@@ -74,8 +74,11 @@ class LoopStrategy(DeviceStrategy, FabricStrategy):
     def setup_module(self, module: Module) -> Any:
         self._start()
         self._steps.adopt(module, self.precision)
+        if reducer := self._reducer:
+            reducer.adopt(module)
+            return module
         module = super().setup_module(module)
-        return self.accelerator.backend.compiled(module) if self.compile else module
+        return self.accelerator.backend.compiled(module) if self.compile and not self.replay else module
 
     @override
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
@@ -158,6 +161,8 @@ class LoopStrategy(DeviceStrategy, FabricStrategy):
 
             self._steps = FabricSteps(run.session)
             run.cleanup.callback(self._steps.release)
+            if run.session.reducer:
+                run.cleanup.enter_context(wrappers.blocking_sync_with(self, run.session.reducer.blocked))
         elif self._steps is None:
             self._steps = PlainSteps(run, self.accelerator.backend.is_lazy())
         return run

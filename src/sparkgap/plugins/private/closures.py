@@ -85,6 +85,8 @@ class Stoppable:
         closure = self._closure
         self._skipped = closure._zero_grad_fn, closure._backward_fn
         closure._zero_grad_fn = closure._backward_fn = None
+        if self._skipped[0] is None:  # The batch adds to the gradients of earlier ones.
+            return
         progress = self._trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.zero_grad
         progress.increment_ready()
         progress.increment_started()

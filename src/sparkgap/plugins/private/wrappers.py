@@ -1,19 +1,31 @@
 """What Fabric wraps around modules, optimizers and their state, and the Trainer around checkpoint plug-ins."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
+from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
+from torch.nn import Module
 from torch.optim import Optimizer
 
 from ..namespace import fabric, pytorch
 
+_Block = AbstractContextManager[Any]
 FabricModule = fabric.wrappers._FabricModule
 WrappingCheckpointIO = import_module(f"{pytorch.__name__}.plugins.io.wrapper")._WrappingCheckpointIO
 
 
-def forward_without_hooks(_: str, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The forward pass of a module that Fabric has wrapped, in a form that Dynamo can trace."""
-    return wrapper._strategy.precision.run_forward(wrapper._forward_module, args, kwargs)
+def precision_and_module(wrapper: Any) -> tuple[Any, Module]:
+    """What makes the forward pass of a module that Fabric has wrapped."""
+    return wrapper._strategy.precision, wrapper._forward_module
+
+
+def blocking_sync_with(strategy: Any, block: Callable[[Module], _Block]) -> _Block:
+    """Have `fabric.no_backward_sync(module)` enter `block(module)`."""
+    control = SimpleNamespace(no_backward_sync=lambda module, enabled: block(module) if enabled else nullcontext())
+    return mock.patch.object(strategy, "_backward_sync_control", control)
 
 
 def unwrapped_optimizer(optimizer: Any) -> Optimizer | None:

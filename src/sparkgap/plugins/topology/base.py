@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from sparkgap.cluster.hosts import Hosts
+from sparkgap.cluster.ranks import Averaging
 from sparkgap.cluster.spec import Spec
 from sparkgap.engines.base import Engine
 from sparkgap.state import placement
@@ -20,6 +21,9 @@ class Topology(ABC):
     aliases: ClassVar[dict[str, dict[str, Any]]] = {}
     """Further values of `strategy=`, each with the arguments that it implies."""
     drives_several: ClassVar[bool] = False
+    can_replay: ClassVar[bool] = True
+    averaging: Averaging | None = None
+    """Set where each rank replays its own steps."""
     hosts: Hosts | None = None
     """Set where Lightning's ranks are hosts, which share one runtime and have no process group."""
     position = 0

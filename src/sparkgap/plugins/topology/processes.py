@@ -18,6 +18,11 @@ from .single import OneUnit
 
 _T = TypeVar("_T")
 _ONLY_FOR_CUDA = ("ddp_comm_state", "ddp_comm_hook", "ddp_comm_wrapper", "model_averaging_period")
+_WITH_REPLAY = (
+    *("parallel_devices", "cluster_environment", "timeout", "process_group_backend", "start_method", *_ONLY_FOR_CUDA),
+    *("bucket_cap_mb", "broadcast_buffers", "find_unused_parameters", "static_graph", "gradient_as_bucket_view"),
+)
+"""Replay has no use for the last three: it finds unused parameters at no cost, and its buckets are a program's."""
 
 
 class Processes(OneUnit):
@@ -40,6 +45,8 @@ class Processes(OneUnit):
             raise ValueError(f"{refused[0]} cannot be used: Lightning applies it on CUDA only. Leave it out.")
         for device in arguments["parallel_devices"] or ():
             self._check_type(device)
+        if self._strategy.replay:
+            self.averaging = _averaging(arguments)
         return {"process_group_backend": self.backend.collectives, **arguments}
 
     @override
@@ -105,6 +112,18 @@ class Processes(OneUnit):
         processes = self._job.processes
         rank = self._strategy.node_rank * processes + int(env["LOCAL_RANK"])
         return ranks.start(command, {**env, "RANK": str(rank), "LOCAL_WORLD_SIZE": str(processes)}, cwd)
+
+
+def _averaging(arguments: dict[str, Any]) -> ranks.Averaging:
+    if refused := [name for name in arguments if name not in _WITH_REPLAY]:
+        raise ValueError(
+            f"{refused[0]}={arguments[refused[0]]!r} cannot be used with replay, under which the step averages its "
+            "gradients without DistributedDataParallel. Leave it out, or pass replay=False."
+        )
+    megabytes = 25 if arguments.get("bucket_cap_mb") is None else arguments["bucket_cap_mb"]
+    if not isinstance(megabytes, int | float) or not megabytes >= 0:
+        raise ValueError(f"bucket_cap_mb={megabytes!r} is not valid. Pass a size in MB, such as 25.")
+    return ranks.Averaging(int(megabytes * 2**20), arguments.get("broadcast_buffers", True), arguments["timeout"])
 
 
 def _leave_group() -> None:

@@ -77,7 +77,7 @@ class OneUnit(Topology):
         rank_zero_info(f"sparkgap: using {self.backend.device_type} ({self.backend.kind()})")
         if caveat := self.backend.caveat():
             rank_zero_warn(caveat)
-        return engine
+        return self.backend.replaying() if self._strategy.replay else engine
 
     def _check_type(self, device: torch.device) -> None:
         if device.type != self.backend.device_type:

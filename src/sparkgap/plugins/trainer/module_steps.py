@@ -123,13 +123,20 @@ class ModuleStep(Step):
     def _can_wait(self, call: Call) -> bool:
         if not self._is_log(call):
             return effects.is_on_result(call) or self._session.metrics.takes(call)
+        options = [each for _, each in call.args[0].notes] if call.name == effects.COLUMN else [call.kwargs]
+        if not self._may_train or self._session.reducer:
+            is_read_at_once = not self._may_train and any(each.get("on_step") for each in options)
+            if is_read_at_once or len(call.args) > 2 or any(map(self._meets_other_ranks, options)):
+                return False
         if call.name == effects.COLUMN:
-            return self._may_train or not any(options.get("on_step") for _, options in call.args[0].notes)
-        if not self._may_train and (call.kwargs.get("on_step") or len(call.args) > 2):
-            return False
+            return True
         values: Any = call.args[:1] if call.name == "log_dict" else call.args[1:2]
         values = values[0].values() if values and type(values[0]) is dict else values
         return bool(values) and all(isinstance(each, _LOGGED) for each in values)
+
+    def _meets_other_ranks(self, options: dict[str, Any]) -> bool:
+        """Ranks read their logged values at different times, and have to make their collectives in one order."""
+        return bool(self._session.reducer and options.get("sync_dist"))
 
     def _check_configuration(self) -> None:
         if "dataloader_iter" in self._parameters:

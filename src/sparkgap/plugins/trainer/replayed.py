@@ -21,8 +21,7 @@ from .training import TrainingStep
 
 
 class ReplayedSteps(PlainSteps):
-    def __init__(self, run: Run, trainer: Trainer, front_end: type) -> None:
-        """An override of one of `front_end`'s methods is the user's."""
+    def __init__(self, run: Run, trainer: Trainer) -> None:
         super().__init__(run, trainer)
         assert run.session
         self._session, self._watch = run.session, run.session.watch
@@ -30,7 +29,7 @@ class ReplayedSteps(PlainSteps):
         run.cleanup.enter_context(mock.patch.object(trainer, "profiler", _TimingFetches(trainer.profiler, self._watch)))  # type: ignore[attr-defined]
         self._evaluations: dict[str, ModuleStep] = {}
         if trainer.state.fn == "fit":
-            self.training = run.cleanup.enter_context(TrainingStep(run.session, trainer, front_end).attached())
+            self.training = run.cleanup.enter_context(TrainingStep(run.session, trainer).attached())
 
     @override
     def upload(self, batch: Any, dataloader_idx: int, stock: Stock) -> Any:

@@ -66,9 +66,21 @@ class TrainerStrategy(DeviceStrategy, Strategy):
         if run.session:
             from .replayed import ReplayedSteps
 
-            self._steps = ReplayedSteps(run, trainer, TrainerStrategy)
+            self._steps = ReplayedSteps(run, trainer)
         else:
             self._steps = PlainSteps(run, trainer, self.accelerator.backend.compiled if self.compile else None)
+
+    def configure_ddp(self) -> None:
+        if reducer := self._reducer:
+            reducer.adopt(self._stock.lightning_module)
+        else:
+            self._stock.configure_ddp()
+
+    @contextmanager
+    def block_backward_sync(self) -> Iterator[Any]:
+        reducer = self._reducer
+        with reducer.blocked(self._stock.lightning_module) if reducer else self._stock.block_backward_sync():
+            yield
 
     @override
     def teardown(self) -> None:

@@ -29,6 +29,7 @@ from sparkgap.replay.session import Session
 from sparkgap.replay.step import Intent
 from sparkgap.replay.update.clipping import Clipping
 from sparkgap.replay.update.optimizers import check_known
+from sparkgap.replay.updater import drop_gradients, has_stock_zero_grad
 from sparkgap.report.record import Unreplayable
 from sparkgap.report.watch import Path
 
@@ -44,9 +45,8 @@ class TrainingStep(ModuleStep):
 
     _may_train = True
 
-    def __init__(self, session: Session, trainer: Trainer, strategy_class: type) -> None:
+    def __init__(self, session: Session, trainer: Trainer) -> None:
         super().__init__(session, trainer, "training_step", trainer.precision_plugin.train_step_context)
-        self._strategy_class = strategy_class
         self._updater, self._interrupt = session.updater, session.interrupt
         self._logs = Recording()
         self._own_log = frames.apart(self._log_later)
@@ -140,7 +140,7 @@ class TrainingStep(ModuleStep):
         if not self._module.automatic_optimization:
             raise Unreplayable("uses manual optimization")
         super()._check_configuration()
-        if hook := hooks.before_backward(self._trainer, self._strategy_class):
+        if hook := hooks.before_backward(self._trainer):
             raise Unreplayable(
                 f"defines {getattr(hook, '__name__', 'a hook')}, which runs between forward and backward",
                 locations.definition(hook),
@@ -153,15 +153,28 @@ class TrainingStep(ModuleStep):
             return Intent()
         loss = result.get("loss") if isinstance(result, Mapping) else result
         objective = Objective(recording.position_of(loss), trainer.accumulate_grad_batches)
-        optimizer = self._fusable[0] if self._fusable and objective.divisor == 1 else None
-        if optimizer is None or "zero_grad" in vars(optimizer) or hooks.before_update(trainer, self._strategy_class):
-            return Intent(objective)
+        adds = not self._engine.is_lazy and self._clear_gradients_early()
+        optimizer = self._fusable[0] if self._fusable and (adds or objective.divisor == 1) else None
+        if optimizer is None or "zero_grad" in vars(optimizer) or hooks.before_update(trainer):
+            return Intent(objective, adds=adds)
         limit, by_norm = trainer.gradient_clip_val, trainer.gradient_clip_algorithm in (None, "norm")
-        return Intent(objective, optimizer, Clipping(by_norm, float(limit)) if limit and limit > 0 else None)
+        return Intent(objective, optimizer, Clipping(by_norm, float(limit)) if limit and limit > 0 else None, adds)
+
+    def _clear_gradients_early(self) -> bool:
+        """Do what the `zero_grad` after the step will. Returns whether `.grad` then holds what backward adds to."""
+        trainer = self._trainer
+        if trainer.fit_loop.epoch_loop.batch_idx % trainer.accumulate_grad_batches:
+            return True
+        if not all(map(has_stock_zero_grad, trainer.optimizers)):
+            return False
+        for optimizer in trainer.optimizers:
+            drop_gradients(optimizer)
+        return True
 
     def _finish(self, recording: Recording, outcome: Outcome) -> Any:
         self._count("replayed")
-        self._perform_or_postpone(recording, outcome.loss)
+        self._perform_or_postpone(recording, outcome.loss if self._engine.is_lazy else None)
+        outcome.complete()
         if outcome.loss is None:
             return recording.result
         if outcome.has_updated and self._fusable:
@@ -183,7 +196,7 @@ class TrainingStep(ModuleStep):
     def _log_later(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
         """`self.log` in a step in pieces. As in a whole step, the values are fetched together, when they are read."""
         is_plain = isinstance(value, Tensor | float | int) and not args and not kwargs.get("enable_graph")
-        if not is_plain or logged.present_hook(self._module) != self._hook:
+        if not is_plain or self._meets_other_ranks(kwargs) or logged.present_hook(self._module) != self._hook:
             return type(self._module).log(self._module, name, value, *args, **kwargs)
         value = value.detach().clone() if isinstance(value, Tensor) else value
         self._logs.calls.append(Call(self._module, "log", (name, value), kwargs, None))

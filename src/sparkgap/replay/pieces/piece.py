@@ -1,7 +1,7 @@
 """A function of tensors as one operation to autograd: a cached program, and another for its backward pass.
 
 The forward program also returns what autograd saves. The backward program is traced by calling the function again and
-handing autograd those tensors in place of the new ones. The second forward pass is then unused, and XLA drops it.
+handing autograd those tensors in place of the new ones. The second forward pass is then unused, and is dropped.
 """
 
 import itertools
@@ -133,12 +133,9 @@ class _Variant:
         return [outputs[index] if is_tensor else index for is_tensor, index in self._results]
 
     def launch(self, tensors: Sequence[Tensor], inputs: list[Tensor]) -> tuple[Sequence[Tensor], _Record]:
-        random_state = None
-        if self._draws:
-            self._engine.flush()  # Work that is waiting may draw random numbers.
-            random_state = torch.get_rng_state()
+        random_state = self._engine.stream_position() if self._draws else None
         results = self._run(tensors)
-        if random_state is not None and torch.equal(random_state, torch.get_rng_state()):
+        if random_state is not None and torch.equal(random_state, self._engine.stream_position()):
             self._draws, random_state = False, None
         outputs = results[: self._count]
         for index, copy in zip(self._copied, results[len(results) - len(self._copied) :], strict=True):
@@ -353,7 +350,7 @@ def _compiling(shop: Shop) -> Iterator[None]:
     except DeviceLost:
         raise
     except RuntimeError as error:
-        raise Unreplayable(f"cannot be compiled ({str(error).partition(chr(10))[0][:200]})") from error
+        raise Unreplayable.by_compiler(error) from error
 
 
 def _itself(tensor: Tensor) -> Tensor:
@@ -381,13 +378,10 @@ def _drawing_again(engine: ReplayEngine, state: Tensor | None) -> Iterator[None]
     if state is None:
         yield
         return
-    engine.flush()
-    present = torch.get_rng_state()
-    torch.set_rng_state(state)
-    engine.set_random_state(None)
+    present = engine.stream_position()
+    engine.set_stream_position(state)
     try:
         yield
         engine.flush()
     finally:
-        torch.set_rng_state(present)
-        engine.set_random_state(None)
+        engine.set_stream_position(present)

@@ -168,7 +168,7 @@ class Planner:
     ) -> list[tuple[Rule, int, Clock]]:
         """Add parameters and their state to `update`. Returns each part's rule, size and clock."""
         key, group = (update.optimizer, index), update.optimizer.param_groups[index]
-        if not rule.is_elementwise:
+        if not rule.is_elementwise or not self._engine.is_lazy:  # Only a lazy engine's views of a pack cost nothing.
             return [self._gather_single(update, group, rule.suited_to(each), each) for each in parameters]
         if key not in self._packed:
             self._packed[key] = self._pack_group(update, group, rule, parameters)

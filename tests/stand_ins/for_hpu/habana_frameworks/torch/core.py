@@ -1,13 +1,13 @@
 import torch
 import torch._dynamo
-from stand_in import compiler, events
+from stand_in import events
 
 from habana_frameworks.torch import hpu
 from habana_frameworks.torch.utils.internal import is_lazy
 
 torch._register_device_module("hpu", hpu)
 if not is_lazy():
-    torch._dynamo.register_backend(compiler.compile_graph, "hpu_backend")
+    torch._dynamo.register_backend(hpu._card.compiler, "hpu_backend")
 
 _manual_seed, _init_process_group = torch.manual_seed, torch.distributed.init_process_group
 

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import warnings
 
@@ -14,7 +15,7 @@ def _acquire():
     return os.environ.get("HLS_MODULE_ID", "any")
 
 
-_card = HostDevice("hpu", _acquire)
+_card = HostDevice("hpu", _acquire, keeps_mutations=True)
 
 
 def _check(device):
@@ -36,6 +37,11 @@ def is_initialized():
 
 _lazy_init = _card.claim
 Stream, Event = torch.Stream, torch.Event
+current_stream = torch.accelerator.current_stream
+
+
+def stream(stream):
+    return contextlib.nullcontext()
 
 
 def current_device():
