@@ -243,6 +243,7 @@ class StandIn:
 
         work, compiles = stand_in.loaded.work, stand_in.events.count("compile")
         counts = {"compiles": compiles, "executions": stand_in.loaded.compiler.launches}
+        counts["reductions"] = stand_in.events.count("all_reduce")
         return counts | {name: getattr(work, name) for name in ("uploads", "downloads", "operators")}
 
     def before_compiles(self, patch, look):

@@ -1,7 +1,7 @@
 """The models of the parity suite."""
 
 import torch
-from harness import Evaluated, Net
+from harness import Evaluated, Net, loader
 from torch import nn
 from torch.nn import functional as F
 
@@ -84,3 +84,33 @@ class GAN(Net):
     def configure_optimizers(self):
         adam = torch.optim.Adam(self.generator.parameters(), lr=0.01, betas=(0.5, 0.999), eps=1e-3)
         return adam, torch.optim.RMSprop(self.net.parameters(), lr=0.003, eps=1e-3)
+
+
+class Block(nn.Module):
+    """No count of ranks divides its width."""
+
+    def __init__(self, last):
+        super().__init__()
+        self.inner, self.last = nn.Linear(15, 15), last
+
+    def forward(self, x):
+        return self.last(self.inner(x)) + x
+
+
+class Blocks(nn.Sequential):
+    def __init__(self, last=nn.Tanh):
+        super().__init__(nn.Linear(16, 15), Block(last()), Block(last()), nn.Linear(15, 4))
+
+
+class Stacked(Evaluated):
+    """What jobs under FSDP train, with their global batch."""
+
+    def build(self):
+        return Blocks()
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), lr=0.01, eps=1e-3, weight_decay=0.1)
+        return [optimizer], [{"scheduler": torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9), "interval": "step"}]
+
+    def train_dataloader(self):
+        return torch.utils.data.DataLoader(loader().dataset, 16)

@@ -11,6 +11,7 @@ class Names(NamedTuple):
     accelerator: str
     single: str
     ddp: str | None = None
+    fsdp: str | None = None
 
     def strategy(self, package, **options):
         return getattr(package, self.single)(accelerator=getattr(package, self.accelerator)(), **options)
@@ -19,6 +20,13 @@ class Names(NamedTuple):
 BACKENDS = {
     "xla": Names("xla", DEVICE, "XLAAccelerator", "SingleDeviceXLAStrategy"),
     "tpu": Names("tpu", DEVICE, "TPUAccelerator", "SingleDeviceXLAStrategy"),
-    "hpu": Names("hpu", "hpu", "HPUAccelerator", "SingleHPUStrategy", "HPUDDPStrategy"),
-    "torch_tpu": Names("torch_tpu", "tpu", "TorchTPUAccelerator", "SingleTorchTPUStrategy", "TorchTPUDDPStrategy"),
+    "hpu": Names("hpu", "hpu", "HPUAccelerator", "SingleHPUStrategy", "HPUDDPStrategy", "HPUFSDPStrategy"),
+    "torch_tpu": Names(
+        "torch_tpu",
+        "tpu",
+        "TorchTPUAccelerator",
+        "SingleTorchTPUStrategy",
+        "TorchTPUDDPStrategy",
+        "TorchTPUFSDPStrategy",
+    ),
 }

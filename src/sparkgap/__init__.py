@@ -13,9 +13,11 @@ if TYPE_CHECKING:
     from sparkgap.plugins.trainer.choices import auto_strategy
     from sparkgap.plugins.trainer.eager import (
         HPUDDPStrategy,
+        HPUFSDPStrategy,
         SingleHPUStrategy,
         SingleTorchTPUStrategy,
         TorchTPUDDPStrategy,
+        TorchTPUFSDPStrategy,
     )
     from sparkgap.plugins.trainer.precision import XLAPrecision
     from sparkgap.plugins.trainer.xla import SingleDeviceXLAStrategy, XLAStrategy
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 __all__ = [
     "HPUAccelerator",
     "HPUDDPStrategy",
+    "HPUFSDPStrategy",
     "PadToBuckets",
     "SingleDeviceXLAStrategy",
     "SingleHPUStrategy",
@@ -30,6 +33,7 @@ __all__ = [
     "TPUAccelerator",
     "TorchTPUAccelerator",
     "TorchTPUDDPStrategy",
+    "TorchTPUFSDPStrategy",
     "XLAAccelerator",
     "XLACheckpointIO",
     "XLAPrecision",

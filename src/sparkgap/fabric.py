@@ -15,9 +15,11 @@ if TYPE_CHECKING:
     from sparkgap.plugins.fabric.choices import auto_strategy
     from sparkgap.plugins.fabric.eager import (
         HPUDDPStrategy,
+        HPUFSDPStrategy,
         SingleHPUStrategy,
         SingleTorchTPUStrategy,
         TorchTPUDDPStrategy,
+        TorchTPUFSDPStrategy,
     )
     from sparkgap.plugins.fabric.precision import XLAPrecision
     from sparkgap.plugins.fabric.replayed import replay

@@ -118,7 +118,7 @@ def test_doctor_fails_on_a_device_that_computes_wrongly(engine, monkeypatch, cap
 @pytest.mark.parametrize(("visible", "count", "one", "every"), [("", 4, "0", "0,1,2,3"), ("2", 1, "2", None)])
 def test_one_host_of_a_pod_waits_for_no_other(engine, monkeypatch, capsys, visible, count, one, every):
     """Notes the variables that libtpu would read as it starts, here and in the doctor's subprocess."""
-    from sparkgap.cli import checks
+    from sparkgap.cli import all_devices
 
     def start(*_, env=os.environ, **__):
         starts.append(
@@ -131,7 +131,7 @@ def test_one_host_of_a_pod_waits_for_no_other(engine, monkeypatch, capsys, visib
         monkeypatch.setenv(name, value)
     engine.attach(monkeypatch, 4, pod["TPU_ACCELERATOR_TYPE"])
     engine.unstart(monkeypatch, start)
-    monkeypatch.setattr(checks, "subprocess", SimpleNamespace(run=start))
+    monkeypatch.setattr(all_devices, "subprocess", SimpleNamespace(run=start))
     alone = [[one, "1,1,1", "1,1,1"]] * 2  # Once as "tpu", and once as "xla".
     assert main(["devices", "--json"]) == 0 and starts == alone
     assert json.loads(capsys.readouterr().out)[0]["count"] == count

@@ -1,51 +1,24 @@
-"""One rank of a job: `job.py DEVICE SCENARIO DEVICES [NODES]`. Each rank that comes through leaves `done-RANK`."""
+"""A job under DDP."""
 
 import os
 import signal
-import sys
 import time
 from pathlib import Path
 
 import lightning as L
 import torch
-from harness import Evaluated, Net, assert_same, loader, trainer
+from harness import Net, assert_same, loader, trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
+from rank import Shared, against_cpu, backend, devices, events, main, on_ranks, scenario, seeded, world
 from torch import distributed, nn
 from torch.nn import functional as F
-from vendors import BACKENDS
 
 import sparkgap
 import sparkgap.fabric
 
-backend, scenario, devices = BACKENDS[sys.argv[1]], sys.argv[2], sys.argv[3]
-nodes = int(sys.argv[4]) if len(sys.argv) > 4 else 1
-world = nodes * len(getattr(sparkgap, backend.accelerator).get_parallel_devices(devices))
-torch.set_float32_matmul_precision("highest")
-events = getattr(sys.modules.get("stand_in"), "events", [])
-
 
 def ours(package=sparkgap):
-    return {"strategy": getattr(package, backend.ddp)(), "devices": devices, "num_nodes": nodes}
-
-
-def seeded(make):
-    """`torch.manual_seed` would start TorchTPU before the launch, which one scenario does on purpose."""
-    torch.default_generator.manual_seed(0)
-    return make()
-
-
-class Shared(Evaluated):
-    size = 16 // world
-
-    def validation_step(self, batch, batch_idx):
-        self.log("val_loss", self.loss(batch), sync_dist=True)
-
-    def train_dataloader(self):
-        return torch.utils.data.DataLoader(loader().dataset, self.size, sampler=self.sampler())
-
-    def sampler(self):
-        place = {"num_replicas": self.trainer.world_size, "rank": self.global_rank}
-        return torch.utils.data.DistributedSampler(loader().dataset, shuffle=False, **place)
+    return on_ranks(backend.ddp, package)
 
 
 class Random(Shared):
@@ -54,14 +27,7 @@ class Random(Shared):
 
 
 def parity(**options):
-    module, fitter = seeded(Shared), trainer(accumulate_grad_batches=2, gradient_clip_val=0.5, **(options or ours()))
-    fitter.fit(module)
-    assert fitter.world_size == world and fitter.strategy.root_device == torch.device(backend.device_type, 0)
-    expected, alone = seeded(Shared), trainer("cpu", devices=1, accumulate_grad_batches=2, gradient_clip_val=0.5)
-    expected.size = 16
-    alone.fit(expected)
-    assert_same(module.state_dict(), expected.state_dict(), 1e-4)
-    assert_same(fitter.callback_metrics["val_loss"], alone.callback_metrics["val_loss"], 1e-4)
+    against_cpu(Shared, options or ours(), accumulate_grad_batches=2, gradient_clip_val=0.5)
 
 
 def vote():
@@ -120,15 +86,15 @@ def after_seeding():
     parity()
 
 
-SCENARIOS = {
-    "all": lambda: (parity(), vote(), resume(), with_fabric()),
-    "parity": parity,
-    "unchanged": lambda: parity(accelerator="auto", devices=devices),
-    "seeded": after_seeding,
-    "sigterm": lambda: disturbed(1, lambda: os.kill(os.getpid(), signal.SIGTERM)),
-    "child fails": lambda: disturbed(1, fail),
-    "parent fails": lambda: disturbed(0, fail),
-    "parent is killed": lambda: disturbed(0, lambda: os.kill(os.getpid(), signal.SIGKILL)),
-}
-SCENARIOS[scenario]()
-Path(f"done-{distributed.get_rank()}").write_text(" ".join(event for event in events if event.startswith("claim")))
+main(
+    {
+        "all": [parity, vote, resume, with_fabric],
+        "parity": [parity],
+        "unchanged": [lambda: parity(accelerator="auto", devices=devices)],
+        "seeded": [after_seeding],
+        "sigterm": [lambda: disturbed(1, lambda: os.kill(os.getpid(), signal.SIGTERM))],
+        "child fails": [lambda: disturbed(1, fail)],
+        "parent fails": [lambda: disturbed(0, fail)],
+        "parent is killed": [lambda: disturbed(0, lambda: os.kill(os.getpid(), signal.SIGKILL))],
+    }
+)

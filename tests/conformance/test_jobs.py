@@ -10,10 +10,10 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from harness import child_environment, python
+from harness import child_environment, in_new_process, python
 
 pytestmark = pytest.mark.eager
-JOB = str(Path(__file__).with_name("job.py"))
+JOB, REPLAYED, SHARDED = (str(Path(__file__).with_name(f"job{kind}.py")) for kind in ("", "_replayed", "_sharded"))
 BOTH = ("hpu", "torch_tpu")
 
 
@@ -33,6 +33,36 @@ def test_ddp_has_the_result_of_one_cpu_and_resumes(backend, request):
     else:
         python(JOB, backend.name, "all", "2", HABANA_VISIBLE_MODULES="3,1,2", HLS_MODULE_ID="2")
         assert claims() == (["claim:3", "claim:1"] if backend.name == "hpu" else ["claim:0", "claim:1"])
+
+
+def test_replay_under_ddp_has_the_result_of_one_cpu(backend, request):
+    python(REPLAYED, backend.name, "all", "auto" if request.config.getoption("hardware") else "2")
+    assert len(claims()) >= 2
+
+
+def test_fsdp_has_the_result_of_one_cpu_and_resumes_anywhere(backend, request):
+    is_real = request.config.getoption("hardware")
+    python(SHARDED, backend.name, "all", "auto" if is_real else "2")
+    assert len(claims()) >= 2 and Path("full.ckpt").is_file() and Path("sharded.ckpt").is_dir()
+    if is_real:
+        return
+    python(SHARDED, backend.name, "resume", "4")
+    assert len(claims()) == 4
+    in_new_process(
+        """
+        import sparkgap
+        from harness import assert_same, fit
+        from models import Stacked
+
+        expected = fit(Stacked, "cpu", max_epochs=2).module.state_dict()
+        for path in ("full.ckpt", "sharded.ckpt"):
+            for way, flags in (("cpu", {"plugins": [sparkgap.XLACheckpointIO()]}), ("require", {})):
+                run = fit(Stacked, way, ckpt_path=path, seed=1, max_epochs=2, **flags)
+                assert_same(run.module.state_dict(), expected, 1e-4)
+        """,
+        PYTHONPATH=str(Path(__file__).parents[1]),
+        STAND_IN=None,
+    )
 
 
 @pytest.mark.stand_in("torch_tpu")

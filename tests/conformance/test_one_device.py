@@ -14,6 +14,7 @@ from harness import QUIET, Evaluated, Net, assert_same, fit, loader, trainer
 from lightning.pytorch.callbacks import DeviceStatsMonitor, ModelCheckpoint
 from torch import nn
 from torch.nn import functional as F
+from torch.utils import checkpoint as activations
 
 import sparkgap
 import sparkgap.fabric
@@ -97,6 +98,19 @@ def test_seeding_reaches_the_device(on_device):
     start = Random()
     start.train_dataloader = loader
     assert torch.equal(weights(1), weights(1)) and not torch.equal(weights(1), weights(2))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_recomputed_region_draws_the_same_dropout(on_device, reentrant):
+    class Recomputing(Net):
+        def training_step(self, batch, batch_idx):
+            x = torch.ones_like(batch[0]).requires_grad_()
+            kept = activations.checkpoint(lambda x: F.dropout(x) * x, x, use_reentrant=reentrant)
+            kept.sum().backward()
+            self.seen.append(torch.equal(x.grad.cpu(), 2 * kept.cpu()))
+            return self.loss(batch)
+
+    assert fit(Recomputing, limit_train_batches=2, **on_device(replay=False)).module.seen == [True, True]
 
 
 @pytest.mark.parametrize("after_the_fit", [False, True])

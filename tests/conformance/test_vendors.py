@@ -242,5 +242,7 @@ def test_devices_and_doctor(backend, capsys):
     assert main(["devices", "--json"]) == 0
     (found,) = [row for row in json.loads(capsys.readouterr().out) if row["name"] == backend.name]
     assert (found["usable"], found["count"], found["memory_bytes"]) == (True, 4, 2**34)
-    report = python("-m", "sparkgap", "doctor").stdout
-    assert f"Checks on {backend.name}" in report and "32-true, compiled" in report and "All checks passed" in report
+    report = python("-m", "sparkgap", "doctor", STAND_IN_DEVICES="2").stdout
+    assert f"Checks on {backend.name}" in report and "All checks passed" in report
+    for name in ("32-true, compiled", "32-true, replayed", "ddp, replayed, on 2 devices", "fsdp, on 2 devices"):
+        assert f"ok      {name}" in report

@@ -33,8 +33,9 @@ def test_naming_an_eager_strategy_loads_nothing_of_dynamos():
         import sparkgap, sparkgap.fabric, sparkgap.standalone.fabric
 
         for ours in (sparkgap, sparkgap.fabric, sparkgap.standalone, sparkgap.standalone.fabric):
-            for name in ("SingleHPUStrategy", "HPUDDPStrategy", "SingleTorchTPUStrategy", "TorchTPUDDPStrategy"):
-                getattr(ours, name)
+            for vendor in ("HPU", "TorchTPU"):
+                for name in (f"Single{vendor}", f"{vendor}DDP", f"{vendor}FSDP"):
+                    getattr(ours, f"{name}Strategy")
         sparkgap.register()
         loaded = set(sys.modules) - by_lightning
         assert not [name for name in loaded if name.startswith(("torch._dynamo", "sparkgap.replay.capture"))]

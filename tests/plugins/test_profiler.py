@@ -20,9 +20,9 @@ def spans(folder):
     """Counts the names in the file for Perfetto. TensorBoard's lies beside it."""
     (path,) = folder.glob("plugins/profile/*/*.trace.json.gz")
     assert [each.stat().st_size > 0 for each in path.parent.glob("*.xplane.pb")] == [True]
-    return Counter(
-        event["name"] for event in json.loads(gzip.decompress(path.read_bytes()))["traceEvents"] if "dur" in event
-    )
+    trace = json.loads(gzip.decompress(path.read_bytes()))
+    assert "metadata" not in trace
+    return Counter(event["name"] for event in trace["traceEvents"] if "dur" in event)
 
 
 def test_the_flag_writes_a_trace_with_hooks_and_programs_and_the_step_is_still_replayed(tmp_path):

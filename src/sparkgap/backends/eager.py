@@ -106,6 +106,10 @@ class EagerBackend(Backend):
         """Whether the compiler takes symbolic sizes, which Dynamo would give it from the second shape on."""
         return False
 
+    def profiler_options(self, folder: str, rank: int) -> dict[str, Any]:
+        """The arguments with which `torch.profiler.profile` traces the device. Its own files go to `folder`."""
+        return {"activities": [torch.profiler.ProfilerActivity.CPU, torch.profiler.ProfilerActivity.PrivateUse1]}
+
     def caveat(self) -> str | None:
         """Say how results will differ from the CPU's, if a setting makes them."""
         return None

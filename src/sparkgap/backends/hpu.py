@@ -79,6 +79,10 @@ class HPUBackend(EagerBackend):
     def has_dynamic_shapes(self) -> bool:
         return os.environ.get("PT_HPU_ENABLE_REFINE_DYNAMIC_SHAPES", "").lower() in ("1", "true", "on", "yes", "y")
 
+    def profiler_options(self, folder: str, rank: int) -> dict[str, Any]:
+        activity = torch.profiler.ProfilerActivity  # The bridge has replaced it, and knows only its own members.
+        return {"activities": [activity.CPU, activity.HPU]}
+
     def kind(self) -> str:
         return str(_vendor("hpu").get_device_name())
 

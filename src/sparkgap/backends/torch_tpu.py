@@ -13,7 +13,9 @@ from torch import Tensor
 from torch.utils.checkpoint import get_device_states
 
 from sparkgap.backends.eager import EagerBackend, Job
+from sparkgap.core import torch_private
 from sparkgap.engines.base import Memory
+from sparkgap.engines.eager import EagerEngine
 
 _ADDRESSES = "TORCH_TPU_SLICEBUILDER_ADDRESSES"
 _TOPOLOGY, _FUSE = "TORCH_TPU_TOPOLOGY", "TORCH_TPU_DEFER_AND_FUSE"
@@ -67,6 +69,11 @@ class TorchTPUBackend(EagerBackend):
     def select(self, unit: int | None) -> None:
         """A process drives the first device that it can address."""
 
+    def start(self, index: int | None = None) -> EagerEngine:
+        engine = super().start(index)
+        torch_private.mark_started(self.device_type)
+        return engine
+
     def prepare(self, job: Job, is_launcher: bool) -> None:
         if job.nodes > 1:
             _require_slice_topology(job)
@@ -101,6 +108,15 @@ class TorchTPUBackend(EagerBackend):
             f"The matmul precision is {precision!r}, so float32 products are less exact than the CPU's. "
             "For the CPU's results, call torch.set_float32_matmul_precision('highest')."
         )
+
+    def profiler_options(self, folder: str, rank: int) -> dict[str, Any]:
+        if "," in folder:  # The vendor joins its options with commas, and quotes no folder.
+            raise ValueError(
+                f"TorchTPU cannot write a trace to {folder!r}, which has a comma. "
+                "Pass profiler=PyTorchProfiler(dirpath=...) with another folder."
+            )
+        config = _experimental("profiler.TpuProfilerConfig", run_dir=folder, worker_rank=str(rank))
+        return {**super().profiler_options(folder, rank), "experimental_config": config}
 
     def kind(self) -> str:
         return str(_experimental("get_device_name"))

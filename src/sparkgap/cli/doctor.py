@@ -8,8 +8,7 @@ import re
 from importlib import metadata
 
 from sparkgap.backends import catalogue
-from sparkgap.backends.xla import XLABackend, library
-from sparkgap.cli import CommandError, checks, devices, model_check, output
+from sparkgap.cli import CommandError, all_devices, checks, devices, model_check, output
 
 _PACKAGES = ("sparkgap", "lightning", "pytorch-lightning", "torch", "torchmetrics", "numpy")
 _PRIVATE = re.compile(r"KEY|TOKEN|SECRET|PASSWORD|ADDRESS|HOSTNAME")
@@ -22,7 +21,7 @@ def main(arguments: argparse.Namespace) -> int:
         raise CommandError(f"--steps {arguments.steps} needs a module to train. Name one, as in train.py:build.")
     _section("Versions", _versions())
     _section("Environment", _environment() or ["no variable that concerns a device is set"])
-    on_all_devices = _check_all_xla_devices()
+    on_all_devices = all_devices.check()
     findings = devices.survey()
     _section("Devices", [str(finding) for finding in findings])
     finding = devices.best(findings)
@@ -42,17 +41,6 @@ def main(arguments: argparse.Namespace) -> int:
         else "\nAll checks passed."
     )
     return 1 if failures else 0
-
-
-def _check_all_xla_devices() -> list[checks.Result]:
-    best = next((backend for backend in catalogue.backends() if backend.count()), None)
-    if not isinstance(best, XLABackend) or best.count() == 1:
-        return []
-    try:
-        best.require()
-    except RuntimeError:  # The survey says why.
-        return []
-    return [checks.on_all_devices(best.count(), library().chips())]
 
 
 def _versions() -> list[str]:

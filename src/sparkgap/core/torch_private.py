@@ -179,6 +179,19 @@ def ignored_by_ddp(module: torch.nn.Module) -> set[str]:
     return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
 
 
+def ignore_in_ddp(module: torch.nn.Module, names: list[str]) -> None:
+    vars(module)["_ddp_params_and_buffers_to_ignore"] = [*ignored_by_ddp(module), *names]
+
+
+def mark_started(device_type: str) -> None:
+    """Without this mark on a device's module, activation checkpointing draws other dropout in its second pass."""
+    getattr(torch, device_type)._initialized = True
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
 def place_of_buffer(module: torch.nn.Module, name: str) -> tuple[dict[str, Any], str]:
     """The dictionary that holds a buffer of the module or of one within it, and the key."""
     path, _, key = name.rpartition(".")

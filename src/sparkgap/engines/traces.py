@@ -1,7 +1,11 @@
-"""Names in the trace that an engine's library records."""
+"""The trace that an engine's library records: the names in it, and its files."""
 
+import gzip
+import json
+import socket
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 Label = Callable[[str], AbstractContextManager[Any]]
@@ -24,3 +28,19 @@ def labelling(with_library: Label) -> Iterator[None]:
         yield
     finally:
         label = nullcontext
+
+
+@contextmanager
+def for_perfetto(folder: str) -> Iterator[None]:
+    """Take the field `metadata`, on which Perfetto's reader fails, out of this host's traces from within the block."""
+
+    def written() -> set[tuple[Path, int]]:
+        paths = Path(folder).glob(f"plugins/profile/*/{socket.gethostname()}.trace.json.gz")
+        return {(path, path.stat().st_mtime_ns) for path in paths}
+
+    earlier = written()
+    yield
+    for path, _ in written() - earlier:
+        trace = json.loads(gzip.decompress(path.read_bytes()))
+        trace.pop("metadata", None)
+        path.write_bytes(gzip.compress(json.dumps(trace).encode(), compresslevel=1))

@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 import torch
 
+from sparkgap.cluster.units import Policy
+
 from .namespace import Accelerator, CheckpointIO, ClusterEnvironment, Precision
 from .strategy import DeviceStrategy
 
@@ -108,6 +110,41 @@ def on_processes(
     kwargs.update(parallel_devices=parallel_devices, cluster_environment=cluster_environment, timeout=timeout)
     options = {"compile": compile, "replay": replay}
     DeviceStrategy.__init__(self, accelerator, checkpoint_io, precision_plugin, options, **kwargs)
+
+
+def on_shards(
+    self: Any,
+    accelerator: Accelerator | None = None,
+    parallel_devices: list[torch.device] | None = None,
+    cluster_environment: ClusterEnvironment | None = None,
+    checkpoint_io: CheckpointIO | None = None,
+    precision_plugin: Precision | None = None,
+    timeout: timedelta = timedelta(minutes=30),
+    *,
+    auto_wrap_policy: Policy = None,
+    activation_checkpointing_policy: Policy = None,
+    state_dict_type: Literal["full", "sharded"] = "full",
+    compile: bool = False,
+    replay: bool | Literal["require"] = False,
+) -> None:
+    """
+    Args:
+        timeout: How long a collective may wait.
+        auto_wrap_policy: The submodules whose weights are gathered together: a set of classes, or a policy from
+            `torch.distributed.fsdp.wrap`. By default, the members of a `ModuleList` or `Sequential` that have a
+            million parameters.
+        activation_checkpointing_policy: Likewise, those whose activations the backward pass computes again.
+        state_dict_type: `"full"` saves one ordinary file, and `"sharded"` a directory of shards.
+        compile: Run the module's steps through `torch.compile`, with the vendor's backend.
+        replay: Sharded steps are not replayed. `True` says so, and `"require"` raises.
+    """
+    policies = {
+        "auto_wrap_policy": auto_wrap_policy,
+        "activation_checkpointing_policy": activation_checkpointing_policy,
+    }
+    options = {"compile": compile, "replay": replay, "state_dict_type": state_dict_type, **policies}
+    job = {"parallel_devices": parallel_devices, "cluster_environment": cluster_environment, "timeout": timeout}
+    DeviceStrategy.__init__(self, accelerator, checkpoint_io, precision_plugin, options, **job)
 
 
 def for_fabric(constructor: Callable[..., None]) -> Callable[..., None]:

@@ -14,20 +14,23 @@ _Class = type[DeviceStrategy]
 
 
 class Choices:
-    """The strategies of one front end, as a pair for each family of devices: for one device, and for several."""
+    """The strategies of one front end, by family of devices: for one device, for several, and then any others."""
 
     def __init__(self, *modules: ModuleType) -> None:
-        """The modules declare strategies. Those of the last are the pattern for a device that has none."""
+        """The modules declare strategies. The last one's first two are the pattern for a device that has none."""
         self._module = modules[-1]
         declared = [value for module in modules for value in vars(module).values() if isinstance(value, type)]
         self._classes: list[Any] = [cls for cls in declared if "_topology_class" in vars(cls)]
-        self._patterns = self._classes[-2:]
+        self._patterns = [cls for cls in self._classes if cls.__module__ == self._module.__name__][:2]
 
     def classes(self) -> list[_Class]:
-        return list(dict.fromkeys(cls for name in catalogue.DEVICES for cls in self._pair(class_of(name))))
+        return list(dict.fromkeys(cls for name in catalogue.DEVICES for cls in self._family(class_of(name))))
 
     def single(self, accelerator: DeviceAccelerator, **options: Any) -> Any:
-        return self._pair(type(accelerator))[0](accelerator=accelerator, **options)
+        return self._family(type(accelerator))[0](accelerator=accelerator, **options)
+
+    def for_several(self, accelerator_class: type[DeviceAccelerator]) -> tuple[Any, ...]:
+        return self._family(accelerator_class)[1:]
 
     def for_attached_chip(self) -> Any:
         chip = catalogue.attached_chip()
@@ -48,28 +51,28 @@ class Choices:
         if not isinstance(accelerator, DeviceAccelerator):
             return
         accelerator.backend.require()
-        pair = self._pair(type(accelerator))
-        by_name = {alias: (cls, options) for cls in pair for alias, options in cls.names().items()}
+        family = self._family(type(accelerator))
+        by_name = {alias: (cls, options) for cls in family for alias, options in cls.names().items()}
         if name == "auto":
             flags.update(
                 strategy=self._for_devices(accelerator, flags["devices"], flags["num_nodes"]), accelerator="auto"
             )
         elif name in by_name:
             flags.update(strategy=by_name[name][0](accelerator=accelerator, **by_name[name][1]), accelerator="auto")
-        elif not isinstance(strategy, pair):
+        elif not isinstance(strategy, family):
             raise ValueError(
                 f"strategy={strategy!r} cannot drive sparkgap's {accelerator.name()!r} accelerator. "
-                f"Pass strategy={' or '.join(repr(cls.strategy_name) for cls in pair)}, or leave the strategy out."
+                f"Pass strategy={' or '.join(repr(cls.strategy_name) for cls in family)}, or leave the strategy out."
             )
 
     def _accelerator_for(self, name: str, chip: str | None) -> str:
-        if chip and (name == "auto" or any(name in cls.names() for cls in self._pair(class_of(chip)))):
+        if chip and (name == "auto" or any(name in cls.names() for cls in self._family(class_of(chip)))):
             return chip
         # A name such as "ddp" is Lightning's unless a chip is attached.
         ours = (cls for cls in self.classes() if name in cls.names() and not name.startswith("ddp"))
         return next((cls.accelerator_class.name() for cls in ours), "auto")
 
-    def _pair(self, accelerator_class: type[DeviceAccelerator]) -> tuple[Any, ...]:
+    def _family(self, accelerator_class: type[DeviceAccelerator]) -> tuple[Any, ...]:
         if not any(issubclass(accelerator_class, cls.accelerator_class) for cls in self._classes):
             name = accelerator_class.name()
             self._classes += map(self._derived, self._patterns, (f"single_{name}", f"{name}_ddp"), [class_of(name)] * 2)
@@ -85,7 +88,7 @@ class Choices:
         return cls
 
     def _for_devices(self, accelerator: DeviceAccelerator, devices: Any, nodes: Any) -> Any:
-        one, several = self._pair(type(accelerator))
+        one, several, *_ = self._family(type(accelerator))
         count = len(accelerator.get_parallel_devices(devices))
         if several.starts_processes and devices == "auto" and launchers.is_interactive():
             count = 1  # A notebook cannot be started again for each rank.

@@ -94,5 +94,6 @@ class XLAProfiler(Profiler):
         os.makedirs(self._folder, exist_ok=True)  # A folder that cannot be made fails now, and not after the work.
         with ExitStack() as stack:
             stack.enter_context(traces.labelling(library.label))
+            stack.enter_context(traces.for_perfetto(self._folder))
             stack.enter_context(library.recording(self._folder))
             self._recording = stack.pop_all()

@@ -51,8 +51,13 @@ class Run:
     def update(self, step: Callable[[Callable[[], None]], _T]) -> _T:
         """Call an optimizer's own `step`, which calls its argument once the gradients are ready. Ctrl-C then waits."""
         interrupt = HeldInterrupt()
+
+        def when_ready() -> None:
+            self.topology.check_gradients()
+            interrupt.hold()
+
         try:
-            result = step(interrupt.hold)
+            result = step(when_ready)
             self.engine.flush()
         finally:
             interrupt.release()

@@ -12,7 +12,7 @@ from torch import Tensor
 from sparkgap.backends import catalogue
 from sparkgap.core.environment import ignoring_warnings
 from sparkgap.report.record import Report
-from sparkgap.state import agreement, placement, sharded_checkpoint
+from sparkgap.state import agreement, placement
 
 from . import checkpoint_io as checkpoint_ios
 from . import pickles
@@ -60,6 +60,8 @@ class DeviceStrategy:
             raise ValueError(f"replay={self.replay!r} is not valid. Pass True, False or 'require'.")
         if not isinstance(self.compile, bool):
             raise ValueError(f"compile={self.compile!r} is not valid. Pass True or False.")
+        if self.state_dict_type not in ("full", "sharded"):
+            raise ValueError(f"state_dict_type={self.state_dict_type!r} is not valid. Pass 'full' or 'sharded'.")
         self._cleanup, self._report = ExitStack(), Report()
         self.accelerator = accelerator or self.accelerator_class()
         self.accelerator_class.backend.require()
@@ -251,11 +253,12 @@ class DeviceStrategy:
         return checkpoint_ios.for_path(self.checkpoint_io, path).load_checkpoint(path, weights_only=weights_only)
 
     def _write(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any) -> None:
-        run, io, hosts = self._run, self.checkpoint_io, self._topology.hosts
+        run, io = self._run, self.checkpoint_io
         with run.blaming("work for a checkpoint") if run else ExitStack():
-            if hosts and self.state_dict_type == "sharded":
+            if self.state_dict_type == "sharded":
                 checkpoint_ios.check_for_shards(io, storage_options)
-                return sharded_checkpoint.save(checkpoint, str(path), run.engine if run else None, hosts)
+                return self._topology.save_shards(checkpoint, str(path), run.engine if run else None)
+            checkpoint = self._topology.gathered(checkpoint)
             # A wrapper may write from another thread, by when the device's tensors have changed.
             if run:
                 run.engine.flush()

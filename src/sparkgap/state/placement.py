@@ -37,6 +37,11 @@ def state_to_device(state: dict[Any, Any], parameter: Tensor, target: Engine) ->
 
 def saved_state_to_device(saved: dict[str, Any], optimizer: Optimizer, target: Engine) -> dict[str, Any]:
     """Prepare a state dict for loading, which would otherwise put the whole of it on every device."""
+    return with_states(saved, optimizer, partial(state_to_device, target=target))
+
+
+def with_states(saved: Any, optimizer: Optimizer, change: Callable[[dict[Any, Any], Tensor], None]) -> Any:
+    """An optimizer's state dict, in which `change` has been given a copy of each parameter's state."""
     numbers = [number for group in saved.get("param_groups", ()) for number in group["params"]]
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     if len(numbers) != len(parameters) or not isinstance(saved.get("state"), dict):
@@ -45,7 +50,7 @@ def saved_state_to_device(saved: dict[str, Any], optimizer: Optimizer, target: E
     for number, parameter in zip(numbers, parameters, strict=True):
         if isinstance(states.get(number), dict):
             states[number] = dict(states[number])
-            state_to_device(states[number], parameter, target)
+            change(states[number], parameter)
     return {**saved, "state": states}
 
 

@@ -5,7 +5,7 @@ import os
 import posixpath
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor
 from sparkgap.cluster.hosts import Hosts
 from sparkgap.core import trees
 from sparkgap.engines.base import MeshEngine
-from sparkgap.state import contents, placement, storage
+from sparkgap.state import agreement, contents, placement, storage
 
 VERSION = 1
 _NOTE = """\
@@ -37,24 +37,43 @@ To make one ordinary file of it, which loads without sparkgap:
 
 
 def save(checkpoint: dict[str, Any], url: str, engine: MeshEngine | None, hosts: Hosts) -> None:
-    """The outline is the checkpoint with a meta tensor for each one that is stored in shards."""
-    tensors: dict[str, Tensor] = {}
+    """Write what lies on a mesh of XLA devices."""
     if engine:
         engine.flush()
         checkpoint = placement.host_copy(checkpoint, engine.download, only=engine.is_whole)
+    outline, tensors = divide(checkpoint)
+    if engine:
+        outline = placement.host_copy(outline, engine.download)
+    options = {"planner": engine.save_planner() if engine else None}
+    write(outline, tensors, url, hosts.index == 0, hosts.gather, options, hosts.as_default_group)
+
+
+def divide(checkpoint: dict[str, Any], kinds: tuple[type, ...] = (Tensor,)) -> tuple[Any, dict[str, Tensor]]:
+    """The outline, which has a meta tensor for each one that is stored in shards, and those tensors by name."""
+    tensors: dict[str, Tensor] = {}
 
     def set_aside(name: str, tensor: Tensor) -> Tensor:
         tensors[name] = tensor
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
-    outline = _replace(checkpoint, set_aside)
-    if engine:
-        outline = placement.host_copy(outline, engine.download)
+    return _replace(checkpoint, set_aside, kinds), tensors
+
+
+def write(
+    outline: Any,
+    tensors: dict[str, Tensor],
+    url: str,
+    is_first: bool,
+    gather: agreement.Gather,
+    options: dict[str, Any],
+    connected: Callable[[], AbstractContextManager[Any]] = nullcontext,
+) -> None:
+    """All processes call this. `options` are for torch.distributed.checkpoint, which runs within `connected()`."""
 
     def fill(folder: str) -> None:
-        with hosts.as_default_group(), _quietly():
-            _write_shards(tensors, folder, engine.save_planner() if engine else None)
-        if hosts.index == 0:
+        with connected(), _quietly():
+            _write_shards(tensors, folder, options)
+        if is_first:
             fs, path = url_to_fs(folder)
             fs.pipe_file(posixpath.join(path, contents.NOTE), _NOTE.encode())
             entry = {"version": VERSION, "checkpoint": outline}
@@ -63,7 +82,7 @@ def save(checkpoint: dict[str, Any], url: str, engine: MeshEngine | None, hosts:
             )
 
     with storage.explaining(url):
-        storage.write_directory(url, fill, hosts.index == 0, hosts.gather)
+        storage.write_directory(url, fill, is_first, gather)
 
 
 def is_directory(url: str, must_be_whole: bool = False) -> bool:
@@ -100,7 +119,7 @@ def load(url: str, weights_only: bool | None) -> dict[str, Any]:
     return checkpoint
 
 
-def _write_shards(tensors: dict[str, Tensor], url: str, planner: Any) -> None:
+def _write_shards(tensors: dict[str, Tensor], url: str, options: dict[str, Any]) -> None:
     from torch.distributed import checkpoint as dcp
 
     class Writer(dcp.FileSystemWriter):
@@ -111,15 +130,13 @@ def _write_shards(tensors: dict[str, Tensor], url: str, planner: Any) -> None:
                 raise storage.system_error(error) or error from None
 
     try:
-        dcp.save(
-            tensors, checkpoint_id=url, storage_writer=Writer(url) if os.path.isdir(url) else None, planner=planner
-        )
+        dcp.save(tensors, checkpoint_id=url, storage_writer=Writer(url) if os.path.isdir(url) else None, **options)
     except dcp.CheckpointException as error:  # It is no Exception, so the user's handlers would miss it.
         cause, _ = error.failures[min(error.failures)]
         raise cause from None
 
 
-def _replace(checkpoint: Any, function: Callable[[str, Tensor], Tensor]) -> Any:
+def _replace(checkpoint: Any, function: Callable[[str, Tensor], Tensor], kinds: tuple[type, ...] = (Tensor,)) -> Any:
     """Pass the tensors that are stored in shards through `function`. The choice and the names are the format."""
 
     def is_leaf(value: Any) -> bool:
@@ -130,7 +147,7 @@ def _replace(checkpoint: Any, function: Callable[[str, Tensor], Tensor]) -> Any:
 
     def replace(leaf: Any) -> Any:
         name, _ = next(named)
-        is_stored = type(leaf) is Tensor and leaf.dim() > 0 and leaf.numel() > 0 and leaf.layout == torch.strided
+        is_stored = type(leaf) in kinds and leaf.dim() > 0 and leaf.numel() > 0 and leaf.layout == torch.strided
         return function(name, leaf) if is_stored else leaf
 
     named = iter(trees.named_leaves(checkpoint, spell, is_leaf))

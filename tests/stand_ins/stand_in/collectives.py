@@ -110,6 +110,11 @@ class RelayGroup(dist.ProcessGroup):
 
     _reduce_scatter_base = reduce_scatter_single
 
+    def alltoall(self, outputs, tensors, opts=None):
+        for target, sent in zip(outputs, self._gathered(torch.stack(tensors)), strict=True):
+            self._fill(target, sent[self.rank()])
+        return _finished(outputs)
+
     def barrier(self, opts=None):
         for index in opts.device_ids if opts else ():
             torch.empty(0, device=f"{self._device_type}:{index}")

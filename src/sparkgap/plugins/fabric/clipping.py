@@ -11,7 +11,7 @@ from sparkgap.replay.capture.effects import Call
 from sparkgap.replay.update.clipping import Clipping
 from sparkgap.replay.updater import parameters_of
 
-from ..namespace import Fabric, FabricStrategy
+from ..namespace import Fabric
 from . import precision
 
 _OF_STRATEGY = ("clip_gradients_norm", "clip_gradients_value")
@@ -62,5 +62,6 @@ def _learning(parameters: Any) -> list[int]:
 
 
 def _is_stock(strategy: Any) -> bool:
-    has_stock_methods = all(getattr(type(strategy), name) is getattr(FabricStrategy, name) for name in _OF_STRATEGY)
+    own = next((cls for cls in type(strategy).__mro__ if "_topology_class" in vars(cls)), None)
+    has_stock_methods = all(getattr(type(strategy), name) is getattr(own, name, None) for name in _OF_STRATEGY)
     return has_stock_methods and precision.is_stock(strategy.precision)

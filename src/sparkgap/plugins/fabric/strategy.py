@@ -1,7 +1,7 @@
 """The front end of every strategy for Fabric."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,7 +13,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from sparkgap.state import agreement, optimizer_state, placement, random_state
+from sparkgap.state import agreement, optimizer_state, random_state
 
 from ..batches import Uploading
 from ..namespace import FOR_FABRIC, FabricPrecision, FabricStrategy, fabric
@@ -77,14 +77,15 @@ class LoopStrategy(DeviceStrategy, FabricStrategy):
         if reducer := self._reducer:
             reducer.adopt(module)
             return module
-        module = super().setup_module(module)
+        if self._topology.keeps_model:
+            self.module_to_device(module)
+        else:
+            module = super().setup_module(module)
         return self.accelerator.backend.compiled(module) if self.compile and not self.replay else module
 
     @override
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
-        # State that was loaded or built before `setup` is still on the host.
-        for parameter, state in optimizer.state.items():
-            placement.state_to_device(state, parameter, self._start().engine)
+        self._topology.adopt(optimizer, self._start().engine)
         return optimizer
 
     @override
@@ -100,6 +101,10 @@ class LoopStrategy(DeviceStrategy, FabricStrategy):
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
         self._start()
         return self._steps.optimizer_step(optimizer, partial(super().optimizer_step, optimizer, **kwargs), bool(kwargs))
+
+    @override
+    def clip_gradients_norm(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return self._topology.whole(super().clip_gradients_norm(*args, **kwargs))
 
     @override
     def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
@@ -165,6 +170,8 @@ class LoopStrategy(DeviceStrategy, FabricStrategy):
                 run.cleanup.enter_context(wrappers.blocking_sync_with(self, run.session.reducer.blocked))
         elif self._steps is None:
             self._steps = PlainSteps(run, self.accelerator.backend.is_lazy())
+            if self._topology.keeps_model:  # Whole gradients would take the memory that sharding saves.
+                run.cleanup.enter_context(wrappers.blocking_sync_with(self, nullcontext))
         return run
 
 

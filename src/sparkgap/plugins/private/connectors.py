@@ -83,7 +83,7 @@ def _wrap_profiler(setup: Any) -> None:
 
     @functools.wraps(stock)
     def init_profiler(trainer: Any, profiler: Any) -> None:
-        stock(trainer, getattr(trainer.strategy, "_profiler_for", lambda flag: flag)(profiler))
+        stock(trainer, getattr(trainer.strategy, "_profiler_for", lambda flag, _: flag)(profiler, trainer))
 
     setup._init_profiler = init_profiler
 

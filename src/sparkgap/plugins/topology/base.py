@@ -7,12 +7,13 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.optim import Optimizer
 
 from sparkgap.cluster.hosts import Hosts
 from sparkgap.cluster.ranks import Averaging
 from sparkgap.cluster.spec import Spec
 from sparkgap.engines.base import Engine
-from sparkgap.state import placement
+from sparkgap.state import placement, sharded_checkpoint
 
 _T = TypeVar("_T")
 
@@ -22,6 +23,8 @@ class Topology(ABC):
     """Further values of `strategy=`, each with the arguments that it implies."""
     drives_several: ClassVar[bool] = False
     can_replay: ClassVar[bool] = True
+    keeps_model: ClassVar[bool] = False
+    """Whether the model stays on the devices after a run."""
     averaging: Averaging | None = None
     """Set where each rank replays its own steps."""
     hosts: Hosts | None = None
@@ -54,6 +57,32 @@ class Topology(ABC):
 
     def place(self, module: Module, engine: Engine) -> None:
         placement.to_device(module, engine)
+
+    def adopt(self, optimizer: Optimizer, engine: Engine) -> None:
+        """Take an optimizer that may have been built, or given state, before the model was placed."""
+        for parameter, state in optimizer.state.items():
+            placement.state_to_device(state, parameter, engine)
+
+    def step(self, module: Module, step: Callable[[], _T]) -> _T:
+        """Run one of the module's steps."""
+        return step()
+
+    def check_gradients(self) -> None:  # noqa: B027
+        """Raise an error if those that an optimizer is about to use are not the global batch's."""
+
+    def check_batches(self, counts: Any) -> None:  # noqa: B027
+        """Raise an error if this rank cannot go through that many batches alone."""
+
+    def whole(self, tensor: Any) -> Any:
+        """The value of a tensor of which each rank may hold a part."""
+        return tensor
+
+    def gathered(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        """The same for all tensors of a checkpoint, which only the first rank needs."""
+        return checkpoint
+
+    def save_shards(self, checkpoint: dict[str, Any], path: str, engine: Any) -> None:
+        sharded_checkpoint.save(checkpoint, path, engine, self.hosts or Hosts())
 
     def loadable(self, saved: Any, optimizer: Any, engine: Engine) -> Any:
         """Prepare an optimizer's saved state for `load_state_dict`."""

@@ -42,8 +42,6 @@ class Mesh(Topology):
         shardings.check(strategy.sharding, strategy.mesh, strategy.rules)
         if not isinstance(strategy.split_batches, bool):
             raise ValueError(f"split_batches={strategy.split_batches!r} is not valid. Pass True or False.")
-        if strategy.state_dict_type not in ("full", "sharded"):
-            raise ValueError(f"state_dict_type={strategy.state_dict_type!r} is not valid. Pass 'full' or 'sharded'.")
         self.backend.require_mesh()
         return {}
 

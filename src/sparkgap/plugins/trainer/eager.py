@@ -4,6 +4,7 @@ from .. import arguments
 from ..accelerator import HPUAccelerator, TorchTPUAccelerator
 from ..namespace import DDPStrategy, SingleDeviceStrategy
 from ..topology.processes import Processes
+from ..topology.shards import Shards
 from ..topology.single import OneUnit
 from .strategy import TrainerStrategy
 
@@ -34,3 +35,17 @@ class TorchTPUDDPStrategy(TrainerStrategy, DDPStrategy):
 
     strategy_name, accelerator_class, _topology_class = "torch_tpu_ddp", TorchTPUAccelerator, Processes
     starts_processes, __init__ = True, arguments.on_processes
+
+
+class HPUFSDPStrategy(TrainerStrategy, DDPStrategy):
+    """Train on several Gaudi cards, each of which holds a part of the model."""
+
+    strategy_name, accelerator_class, _topology_class = "hpu_fsdp", HPUAccelerator, Shards
+    starts_processes, __init__ = True, arguments.on_shards
+
+
+class TorchTPUFSDPStrategy(TrainerStrategy, DDPStrategy):
+    """Train on several TPU devices through TorchTPU, each of which holds a part of the model."""
+
+    strategy_name, accelerator_class, _topology_class = "torch_tpu_fsdp", TorchTPUAccelerator, Shards
+    starts_processes, __init__ = True, arguments.on_shards

@@ -15,7 +15,7 @@ from sparkgap.engines.base import DeviceLost
 from sparkgap.state import agreement, optimizer_state, placement, random_state
 
 from ..namespace import FOR_TRAINER, Precision, SIGTERMException, Strategy, Trainer, pytorch, reset_seed
-from ..private import loaders, loops
+from ..private import loaders, loops, profilers
 from ..profiler import XLAProfiler
 from ..strategy import DeviceStrategy
 from ..topology.mesh import Mesh
@@ -73,7 +73,7 @@ class TrainerStrategy(DeviceStrategy, Strategy):
     def configure_ddp(self) -> None:
         if reducer := self._reducer:
             reducer.adopt(self._stock.lightning_module)
-        else:
+        elif not self._topology.keeps_model:
             self._stock.configure_ddp()
 
     @contextmanager
@@ -85,6 +85,11 @@ class TrainerStrategy(DeviceStrategy, Strategy):
     @override
     def teardown(self) -> None:
         try:
+            if self._topology.keeps_model:  # Lightning's own teardown would move it.
+                cluster = self.cluster_environment  # type: ignore[attr-defined]
+                for part in (cluster, self.precision_plugin, self.accelerator, self.checkpoint_io):
+                    part.teardown()
+                return
             if self._run and self.lightning_module is not None:
                 with self._run.blaming("work for the move to the host"):
                     placement.to_host(self.lightning_module, self.optimizers, self._run.engine)
@@ -99,6 +104,12 @@ class TrainerStrategy(DeviceStrategy, Strategy):
     def model_to_device(self) -> None:
         assert self.model is not None
         self._topology.place(self.model, self._start().engine)
+
+    @override
+    def setup_optimizers(self, trainer: Trainer) -> None:
+        super().setup_optimizers(trainer)
+        for optimizer in self.optimizers if self._topology.keeps_model else ():
+            self._topology.adopt(optimizer, self._start().engine)
 
     @override
     @contextmanager
@@ -124,6 +135,10 @@ class TrainerStrategy(DeviceStrategy, Strategy):
     def on_train_start(self) -> None:
         if self._fit and self._run:
             self._fit.start_training(self._run.engine, self._run.cleanup)
+
+    @override
+    def on_predict_start(self) -> None:
+        self._topology.check_batches(self._stock.lightning_module.trainer.num_predict_batches)
 
     @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
@@ -204,10 +219,16 @@ class TrainerStrategy(DeviceStrategy, Strategy):
             place = self._fit.trainer.global_rank, self._fit.trainer.world_size
             self._fit.resumed_state = random_state.read(checkpoint, *place, self._resumed_path, needs_position=True)
 
-    def _profiler_for(self, flag: Any) -> Any:
+    def _profiler_for(self, flag: Any, trainer: Trainer) -> Any:
         """Lightning's own profiler for XLA needs torch_xla, cuts the graph at each step, and writes no file."""
-        is_ours = isinstance(flag, str) and flag.lower() == "xla" and self.accelerator.backend.device_type == "xla"
-        return XLAProfiler() if is_ours else flag
+        name, backend = flag.lower() if isinstance(flag, str) else None, self.accelerator.backend
+        if backend.always_compiles:
+            return XLAProfiler() if name == "xla" else flag
+        profiler = pytorch.profilers.PyTorchProfiler() if name == "pytorch" else flag
+        if isinstance(profiler, pytorch.profilers.PyTorchProfiler):
+            folder = str(profiler.dirpath or trainer.default_root_dir)
+            profilers.extend(profiler, backend.profiler_options(folder, trainer.global_rank))
+        return profiler
 
     @property
     def _attached_trainer(self) -> Trainer | None:
@@ -220,7 +241,9 @@ class TrainerStrategy(DeviceStrategy, Strategy):
         return trainer.ckpt_path if (trainer := self._attached_trainer) else None
 
     def _step(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        stock = partial(getattr(super(), name), *args, **kwargs)
+        stock = partial(
+            self._topology.step, self._stock.lightning_module, partial(getattr(super(), name), *args, **kwargs)
+        )
         return self._steps.step(name, args, kwargs, stock) if self._steps else stock()
 
     def _end_batch(self, next_is_batch: Callable[[], bool]) -> None:

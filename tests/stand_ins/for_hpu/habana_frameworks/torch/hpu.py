@@ -18,8 +18,17 @@ def _acquire():
 _card = HostDevice("hpu", _acquire, keeps_mutations=True)
 
 
-def _check(device):
+_initialized = False
+
+
+def _lazy_init():
+    global _initialized
     _card.claim()
+    _initialized = True
+
+
+def _check(device):
+    _lazy_init()
     device = torch.device("hpu", device) if isinstance(device, int) else torch.device(device or "hpu")
     if device.type != "hpu":
         raise ValueError(f"Expected a hpu device, but got: {device}")
@@ -35,9 +44,13 @@ def is_initialized():
     return _card.claimed is not None
 
 
-_lazy_init = _card.claim
 Stream, Event = torch.Stream, torch.Event
 current_stream = torch.accelerator.current_stream
+
+
+def device(device):
+    _check(device)
+    return contextlib.nullcontext()
 
 
 def stream(stream):
