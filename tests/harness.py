@@ -18,6 +18,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 import sparkgap
+from sparkgap.report.record import Report
 
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False, "enable_model_summary": False}
 
@@ -109,7 +110,8 @@ class Run:
 
     @property
     def report(self):
-        return self.trainer.strategy.report()
+        strategy = self.trainer.strategy
+        return strategy.report() if strategy.replay or strategy.accelerator.backend.always_compiles else Report()
 
     @property
     def steps(self):

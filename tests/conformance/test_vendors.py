@@ -99,8 +99,11 @@ def test_lazy_mode():
         assert " ".join(events).startswith(
             "backward mark_step end backward mark_step update mark_step end validate mark_step end"
         ), events
-        with pytest.raises(Exception, match="compile=True needs Gaudi's eager mode"):
-            sparkgap.SingleHPUStrategy(compile=True)
+        for name in ("compile", "replay"):
+            with pytest.raises(Exception, match=f"{name}=True needs Gaudi's eager mode"):
+                sparkgap.SingleHPUStrategy(**{name: True})
+        with pytest.raises(Exception, match="HPUFSDPStrategy needs Gaudi's eager mode"):
+            sparkgap.HPUFSDPStrategy()
         """,
         PT_HPU_LAZY_MODE="1",
         HABANA_VISIBLE_MODULES="5,7",
@@ -206,6 +209,7 @@ def test_register_chooses_without_claiming(backend):
                 (dict(accelerator=name, devices=1, num_nodes=2), ddp),
                 (dict(strategy=single.strategy_name, devices=1), single),
                 (dict(strategy=ddp.strategy_name), ddp),
+                (dict(strategy="{backend.name}_fsdp"), ours.{backend.fsdp}),
                 (dict(strategy="ddp_find_unused_parameters_true"), ddp),
                 (dict(strategy=ours.auto_strategy()), ddp),
             ):

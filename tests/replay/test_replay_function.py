@@ -59,6 +59,13 @@ class Loop:
             self.optimizer.zero_grad(set_to_none=False)
             return {"norm": norm, "loss": loss}
 
+    def returning_the_norm(self, batch, index):
+        self.optimizer.zero_grad()
+        self.fabric.backward(self.loss(batch))
+        norm = self.fabric.clip_gradients(self.model, self.optimizer, max_norm=0.5)
+        self.optimizer.step()
+        return norm
+
     def never_zeroing(self, batch, index):
         (self.loss(batch) / 20).backward()
         self.optimizer.step()
@@ -92,7 +99,8 @@ class Loop:
 
 
 @pytest.mark.parametrize(
-    "name", ["zero_first", "zero_last", "accumulating_and_clipping", "never_zeroing", "evaluating"]
+    "name",
+    ["zero_first", "zero_last", "accumulating_and_clipping", "returning_the_norm", "never_zeroing", "evaluating"],
 )
 def test_replayed_with_the_cpus_result(on_xla, name):  # noqa: F811
     expected = Loop(L.Fabric(accelerator="cpu")).run(name, 30)

@@ -37,6 +37,10 @@ without_torch_functions = torch._C.DisableTorchFunction
 
 _optimizer_module = import_module("torch.optim.optimizer")
 _python_kernels: dict[tuple[str, str], list[Callable[..., Any]]] = {}
+_GLOBAL_HOOKS = [
+    getattr(torch.nn.modules.module, f"_global_{kind}_hooks")
+    for kind in ("forward_pre", "forward", "backward_pre", "backward")
+]
 _GRADIENT_HOOKS = (attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks"))
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
@@ -181,6 +185,18 @@ def ignored_by_ddp(module: torch.nn.Module) -> set[str]:
 
 def ignore_in_ddp(module: torch.nn.Module, names: list[str]) -> None:
     vars(module)["_ddp_params_and_buffers_to_ignore"] = [*ignored_by_ddp(module), *names]
+
+
+def has_global_hooks() -> bool:
+    """Whether there are hooks for all modules."""
+    return any(_GLOBAL_HOOKS)
+
+
+def without_global_hooks() -> AbstractContextManager[Any]:
+    stack = ExitStack()
+    for hooks in filter(None, _GLOBAL_HOOKS):
+        stack.enter_context(mock.patch.dict(hooks, clear=True))
+    return stack
 
 
 def mark_started(device_type: str) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from sparkgap.core import torch_tracing
-from sparkgap.core.torch_private import storage_id
+from sparkgap.core.torch_private import storage_id, without_global_hooks
 from sparkgap.engines.base import TensorFunction, Uncompilable
 from sparkgap.engines.lazy import bounds
 from sparkgap.engines.vendor_compile import tracing
@@ -42,14 +42,16 @@ class Program:
                 examples = [tensor.detach() for tensor in self._fitted(inputs)[0]]
             try:
                 module = fx.GraphModule(torch.nn.Module(), traced.graph)
-                self._compiled = torch_tracing.compile_graph(compiler.backend, module, [*examples, *self._constants])
+                with without_global_hooks():
+                    self._compiled = torch_tracing.compile_graph(compiler.backend, module, examples + self._constants)
             except Exception as error:
                 raise Uncompilable(f"{compiler.backend} raised {type(error).__name__}: {error}") from error
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor | None]:
         if self._compiled is None:
             return self._checked.deliver([None] * len(self._returned))
-        with torch.no_grad(), torch_tracing.without_autocast():
+        # The compiler's graphs are modules too, to which the user's hooks for all modules must not apply.
+        with torch.no_grad(), torch_tracing.without_autocast(), without_global_hooks():
             arguments, copied = self._fitted(inputs)
             results = list(self._compiled(*arguments, *self._constants))
             if self._hands_back:

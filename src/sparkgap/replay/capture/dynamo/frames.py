@@ -34,9 +34,8 @@ from torch._dynamo.types import ConvertFrameReturn
 from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.builder import VariableBuilder
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.nn.modules import module as _modules
 
-from sparkgap.core import locations
+from sparkgap.core import locations, torch_private
 from sparkgap.core.locations import Frame
 from sparkgap.replay.capture import dynamo
 from sparkgap.replay.capture.dynamo import reasons, rewrites, settings
@@ -279,9 +278,7 @@ def apart(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def can_compile() -> bool:
     """A frame's guards do not cover the hooks for all modules."""
-    hooks = (_modules._global_forward_pre_hooks, _modules._global_forward_hooks)
-    more = (_modules._global_backward_pre_hooks, _modules._global_backward_hooks)
-    return not (any(hooks) or any(more) or settings.is_switched_off())
+    return not (torch_private.has_global_hooks() or settings.is_switched_off())
 
 
 def _own(cause: Unreplayable) -> str:

@@ -45,7 +45,7 @@ def _entry(self: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) ->
     _ = [*_modules._global_forward_pre_hooks, *_modules._global_forward_hooks]
     _ = [*_modules._global_backward_pre_hooks, *_modules._global_backward_hooks]
     result = getattr(self, name)(*args, **kwargs)
-    if isinstance(result.get("loss") if type(result) is dict else result, effects.Later) and torch.is_grad_enabled():
+    if name == "training_step" and isinstance(result.get("loss") if type(result) is dict else result, effects.Later):
         raise NotImplementedError("a result that comes later")
     effects.stack_columns()
     return result
