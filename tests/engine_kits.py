@@ -18,6 +18,8 @@ def _started(*_, **__):
 
 
 class OnXLA:
+    is_xla = True
+
     def strategy(self, package, **options):
         return package.SingleDeviceXLAStrategy(**options)
 
@@ -228,6 +230,8 @@ class Jax(OnXLA):
 
 class StandIn:
     """The engine for vendors' compilers, on the stand-in that `--device` has chosen."""
+
+    is_xla = False
 
     def __init__(self, name, device_type, strategy):
         self.name, self.device_type, self._strategy = name, device_type, strategy

@@ -91,7 +91,7 @@ def on_device(package, **options):
     (kit,) = engine_kits.installed() or [engine_kits.OnXLA()]
     return {
         "strategy": kit.strategy(package, **options),
-        **({} if isinstance(kit, engine_kits.OnXLA) else {"devices": 1}),
+        **({} if kit.is_xla else {"devices": 1}),
     }
 
 

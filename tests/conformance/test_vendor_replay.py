@@ -66,6 +66,18 @@ def test_a_graph_that_the_compiler_refuses_still_trains(on_device, monkeypatch):
         fit(Net, **on_device())
 
 
+@both
+def test_a_result_of_another_shape_than_promised_is_not_used(on_device, monkeypatch):
+    import stand_in
+
+    def lower(graph, _):
+        return lambda *inputs: [result[None] for result in graph(*inputs)]
+
+    monkeypatch.setattr(stand_in.loaded.compiler, "lower", lower)
+    with pytest.raises(RuntimeError, match=r"returned a tensor of shape \[1.*Pass replay=False"):
+        fit(Net, **on_device())
+
+
 def test_replay_is_off_unless_asked_for(backend):
     with pytest.raises(RuntimeError, match=r"keeps no report\. Pass it replay=True"):
         backend.strategy(sparkgap).report()
@@ -91,7 +103,7 @@ def test_fsdp_says_that_it_does_not_replay(backend):
 
 @pytest.mark.parametrize("value", ["Block", {"Block"}, nn.Tanh(), 3])
 def test_a_bad_policy_is_quoted(backend, value):
-    with pytest.raises(TypeError, match="is not valid. Pass a set of module classes") as caught:
+    with pytest.raises(TypeError, match=r"is not valid\. Pass a set of module classes") as caught:
         getattr(sparkgap, backend.fsdp)(auto_wrap_policy=value)
     assert f"auto_wrap_policy={value!r}" in str(caught.value)
 

@@ -144,6 +144,7 @@ def test_an_optimizer_may_have_state_before_setup(on_xla):
     assert_same(journey(on_xla()), journey(L.Fabric(accelerator="cpu")), 2e-5)
 
 
+@pytest.mark.engine("jax", "torch_xla")
 def test_a_trainer_may_run_while_a_fabric_is_alive(on_xla):
     from harness import matches_cpu
 
@@ -154,6 +155,7 @@ def test_a_trainer_may_run_while_a_fabric_is_alive(on_xla):
     assert type(pickle.loads(pickle.dumps(fabric.strategy))) is sparkgap.fabric.SingleDeviceXLAStrategy
 
 
+@pytest.mark.engine("jax", "torch_xla")
 def test_the_accelerator_alone_never_trains_on_the_cpu():
     with pytest.raises(Exception, match=r"strategy's is 'cpu'.*sparkgap\.fabric"):
         L.Fabric(accelerator=sparkgap.fabric.XLAAccelerator()).setup(CNN())

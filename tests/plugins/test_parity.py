@@ -203,7 +203,7 @@ def test_seeding_within_a_run_reaches_the_device(replay):
 
 
 @both
-def test_accumulating_more_batches_compiles_nothing_more(replay):
+def test_accumulating_more_batches_compiles_nothing_more(engine, replay):
     class Long(MLP):
         def train_dataloader(self):
             return loader(64)
@@ -213,5 +213,6 @@ def test_accumulating_more_batches_compiles_nothing_more(replay):
         fit(Long, replay, accumulate_grad_batches=count, limit_val_batches=0)
         return Counts.now()["compiles"] - before
 
-    compiles(4)
-    assert compiles(32) <= 1  # The divisor is a constant of the replayed program.
+    first = compiles(4)
+    # The divisor is a constant of the replayed program. Only XLA keeps programs from one run to the next.
+    assert compiles(32) <= (1 if engine.is_xla else first)

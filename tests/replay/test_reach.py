@@ -253,7 +253,7 @@ def test_other_optimizers_get_replayed_gradients(optimizer_class):
     assert (run.report.notes, run.report.fallbacks) == ([], [])
 
 
-def test_metrics_cost_no_transfer_of_their_own():
+def test_metrics_cost_no_transfer_of_their_own(engine):
     class Quiet(Metrics):
         def training_step(self, batch, batch_idx):
             return super().training_step(batch, batch_idx)["loss"]
@@ -263,7 +263,8 @@ def test_metrics_cost_no_transfer_of_their_own():
 
     counts = Counts()
     fit(Quiet, callbacks=lambda: [counts], limit_train_batches=6)
-    assert [counts.per_step(name)[1:] for name in ("uploads", "executions", "downloads")] == [[1] * 4] * 3
+    for name in ("uploads", "executions", "downloads") if engine.is_xla else ("executions",):  # Others copy one by one.
+        assert counts.per_step(name)[1:] == [1] * 4, name
 
 
 class ReadsItsList(Net):
@@ -342,7 +343,7 @@ def test_a_checkpointed_region_is_computed_twice(engine, monkeypatch):
     programs = []
     engine.before_compiles(monkeypatch, programs.append)
     fit(Checkpointed, limit_train_batches=1)
-    assert (programs[0].count(" tanh("), programs[0].count(" opt-barrier(")) == (2, 1)
+    assert (programs[0].count(" tanh("), programs[0].count(" opt-barrier(")) == (2, int(engine.is_xla))
 
 
 def test_evaluation_steps_are_replayed():

@@ -142,6 +142,7 @@ def test_a_step_is_one_program(on_xla, name):  # noqa: F811
     assert [after[name] - before[name] for name in ("compiles", "executions", "downloads")] == [0, 5, 0]
 
 
+@pytest.mark.engine("jax", "torch_xla")
 def test_plain_pytorch(engine):
     def journey(device):
         torch.manual_seed(0)

@@ -1,10 +1,14 @@
 """The body of both vendors' `torch.compile` backends: AOTAutograd, around graphs that run operator by operator."""
 
 from functorch.compile import make_boxed_func
-from torch import SymInt, Tensor
+from torch import SymInt, Tensor, ops
+from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
 
 from stand_in import events
+
+_REWRITES = get_decompositions([ops.aten._native_batch_norm_legit_no_training])
+"""The CPU's kernel returns no statistics, where torch promises them for any other device."""
 
 
 class Compiler:
@@ -19,7 +23,9 @@ class Compiler:
     def __call__(self, graph, example_inputs, **options):
         is_symbolic = any(isinstance(value, SymInt) for value in example_inputs)
         events.append("compile dynamic" if is_symbolic else "compile")
-        backend = aot_autograd(fw_compiler=self._counted, keep_inference_input_mutations=self._keeps_mutations)
+        backend = aot_autograd(
+            fw_compiler=self._counted, decompositions=_REWRITES, keep_inference_input_mutations=self._keeps_mutations
+        )
         return backend(graph, example_inputs)
 
     def lower(self, graph, examples):

@@ -1,6 +1,5 @@
 """One started device whose steps are replayed through its vendor's compiler."""
 
-import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -22,7 +21,6 @@ class CompilingEngine(EagerEngine, ReplayEngine):
     def __init__(self, device: torch.device, vendor: Any, compiler: Compiler) -> None:
         super().__init__(device, vendor)
         self.name, self._compiler = compiler.backend, compiler
-        self._compiles: list[float] = []
 
     @contextmanager
     def activated(self, debug: bool = False, on_host_read: Callable[[], None] | None = None) -> Iterator[None]:
@@ -50,9 +48,7 @@ class CompilingEngine(EagerEngine, ReplayEngine):
         return Rehearsal(traced.returned, traced.mutated)
 
     def compile(self, function: TensorFunction, inputs: Sequence[Tensor], keep: Collection[int] = ()) -> TensorFunction:
-        started = time.perf_counter()
         program = Program(function, inputs, self.device, self._compiler)
-        self._compiles.append(time.perf_counter() - started)
 
         def launch(tensors: Sequence[Tensor]) -> Sequence[Tensor | None]:
             if bounds.is_overdue():
@@ -72,7 +68,7 @@ class CompilingEngine(EagerEngine, ReplayEngine):
             torch_tracing.copy_each([target.data for target in targets], list(values))
 
     def new_compiles(self) -> list[float]:
-        times, self._compiles = self._compiles, []
+        times, self._compiler.seconds = self._compiler.seconds, []
         return times
 
     def new_cpu_operators(self) -> dict[str, int]:

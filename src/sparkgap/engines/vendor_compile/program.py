@@ -1,9 +1,11 @@
 """Compile a function of tensors with the vendor's backend, and call the result."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
+from cachetools import LRUCache
 from torch import Tensor, fx
 
 from sparkgap.core import torch_tracing
@@ -13,11 +15,28 @@ from sparkgap.engines.lazy import bounds
 from sparkgap.engines.vendor_compile import tracing
 
 
-class Compiler(NamedTuple):
-    backend: str
-    """Its name for `torch.compile`."""
-    changes_inputs: bool
-    """Whether its programs write to their inputs. Otherwise torch would, with one operator for each."""
+class Compiler:
+    """A vendor's backend. Variants of a step often have equal graphs, which it is given only once."""
+
+    def __init__(self, backend: str, changes_inputs: bool) -> None:
+        """`changes_inputs`: whether its programs write to their inputs. Otherwise torch would, one by one."""
+        self.backend, self.changes_inputs = backend, changes_inputs
+        self.seconds: list[float] = []
+        self._known: LRUCache[Any, Callable[..., Sequence[Tensor]]] = LRUCache(256)
+
+    def compile(self, graph: fx.Graph, examples: Sequence[Tensor]) -> Callable[..., Sequence[Tensor]]:
+        module = fx.GraphModule(torch.nn.Module(), graph)
+        forms = tuple((tensor.shape, tensor.stride(), tensor.dtype) for tensor in examples)
+        key = module.code, forms, torch.get_float32_matmul_precision(), torch.get_default_dtype()
+        if key not in self._known:
+            started = time.perf_counter()
+            try:
+                with without_global_hooks():
+                    self._known[key] = torch_tracing.compile_graph(self.backend, module, examples)
+            except Exception as error:
+                raise Uncompilable(f"{self.backend} raised {type(error).__name__}: {error}") from error
+            self.seconds.append(time.perf_counter() - started)
+        return self._known[key]
 
 
 class Program:
@@ -34,18 +53,13 @@ class Program:
         self._strides, self._constants, self._mutated = traced.strides, traced.constants, traced.mutated
         self._returned, self._hands_back = traced.returned, not compiler.changes_inputs
         self._always_copied = {position for position, t in enumerate(inputs) if t.is_cpu or t.is_complex()}
-        self._compiled = None
+        self._compiled, self._unchecked = None, traced.shapes
         if self._hands_back:
             _return_changes(traced.graph, self._mutated)
         if self._mutated or any(self._returned):
             with torch.no_grad():
                 examples = [tensor.detach() for tensor in self._fitted(inputs)[0]]
-            try:
-                module = fx.GraphModule(torch.nn.Module(), traced.graph)
-                with without_global_hooks():
-                    self._compiled = torch_tracing.compile_graph(compiler.backend, module, examples + self._constants)
-            except Exception as error:
-                raise Uncompilable(f"{compiler.backend} raised {type(error).__name__}: {error}") from error
+            self._compiled = compiler.compile(traced.graph, examples + self._constants)
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor | None]:
         if self._compiled is None:
@@ -54,6 +68,8 @@ class Program:
         with torch.no_grad(), torch_tracing.without_autocast(), without_global_hooks():
             arguments, copied = self._fitted(inputs)
             results = list(self._compiled(*arguments, *self._constants))
+            if self._unchecked:
+                self._check(results)
             if self._hands_back:
                 changed, values = self._mutated, results[len(results) - len(self._mutated) :]
             else:
@@ -63,6 +79,16 @@ class Program:
                 torch_tracing.copy_each([inputs[position].data for position in changed], values)
         found = iter(results)
         return self._checked.deliver([next(found) if is_tensor else None for is_tensor in self._returned])
+
+    def _check(self, results: list[Tensor]) -> None:
+        """Results are cut up by the shapes that torch has promised, which a vendor's kernel may not keep to."""
+        for shape, result in zip(self._unchecked, results, strict=False):
+            if result.shape != shape:
+                raise RuntimeError(
+                    f"The vendor's compiler has returned a tensor of shape {list(result.shape)}, where torch expects "
+                    f"{list(shape)}. Pass replay=False, and please report this."
+                )
+        self._unchecked = []
 
     def _fitted(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], set[int]]:
         """The arguments of the graph, and the positions of those that are copies."""

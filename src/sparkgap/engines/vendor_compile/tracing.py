@@ -30,6 +30,8 @@ class Traced(NamedTuple):
     constants: list[Tensor]
     returned: list[bool]
     mutated: list[int]
+    shapes: list[torch.Size]
+    """Of the tensors that the graph returns."""
 
 
 def trace(function: TensorFunction, inputs: Sequence[Tensor], device: torch.device) -> Traced:
@@ -51,7 +53,8 @@ def trace(function: TensorFunction, inputs: Sequence[Tensor], device: torch.devi
             raise RuntimeError("a tensor changes its shape or its memory in place")
         tracer.finish([result for result in results if result is not None])
     mutated = [position for position, tensor in enumerate(stand_ins) if storage_id(tensor) in tracer.changed]
-    return Traced(tracer.graph, strides, tracer.constants, [result is not None for result in results], mutated)
+    returned, shapes = [each is not None for each in results], [each.shape for each in results if each is not None]
+    return Traced(tracer.graph, strides, tracer.constants, returned, mutated, shapes)
 
 
 def is_tracing() -> bool:
