@@ -1,7 +1,6 @@
 """One suite for every backend. A device cannot be unloaded, so `--device` picks one for the whole process."""
 
 import pytest
-from vendors import BACKENDS
 
 
 def pytest_configure(config):
@@ -27,4 +26,6 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture
 def backend(request):
+    from vendors import BACKENDS  # Not before the options have put a stand-in on the path.
+
     return BACKENDS[request.config.getoption("device")]

@@ -77,9 +77,8 @@ def test_no_backward_sync_enters_our_block():
 
 
 def test_added_options_reach_torchs_profiler_and_the_users_own_stay(tmp_path):
-    profiler = L.pytorch.profilers.PyTorchProfiler(tmp_path, with_flops=False)
+    profiler = L.pytorch.profilers.PyTorchProfiler(tmp_path, with_flops=False, schedule=None)
     options = {"activities": [torch.profiler.ProfilerActivity.CPU], "record_shapes": True, "with_flops": True}
     profilers.extend(profiler, options)
     with profiler.profile("work"):
         assert profiler.profiler.record_shapes and not profiler.profiler.with_flops
-    profiler.teardown(None)

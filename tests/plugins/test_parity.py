@@ -171,11 +171,13 @@ def test_bf16_is_really_rounded_and_float32_is_not(replay):
         def training_step(self, batch, batch_idx):
             x = torch.full((1, 1), 1 + 2**-12, device=self.device)
             self.log("product", (x @ x).float().squeeze())
+            self.log("third", (torch.ones((), dtype=torch.long, device=self.device) / 3).float())
             return self.loss(batch)
 
     for precision, product in (("bf16-mixed", 1), ("32-true", 1 + 2**-11), ("bf16-true", 1)):
         run = fit(Product, replay, precision=precision, limit_train_batches=1, limit_val_batches=0)
         assert run.trainer.callback_metrics["product"].item() == pytest.approx(product, abs=1e-6)
+        assert (run.trainer.callback_metrics["third"].item() == 171 / 512) == (precision == "bf16-true")
 
 
 @pytest.mark.parametrize(

@@ -2,13 +2,19 @@
 
 from functorch.compile import make_boxed_func
 from torch import SymInt, Tensor, ops
-from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
 
 from stand_in import events
 
-_REWRITES = get_decompositions([ops.aten._native_batch_norm_legit_no_training])
-"""The CPU's kernel returns no statistics, where torch promises them for any other device."""
+
+def _batch_norm_in_evaluation(x, weight, bias, mean, variance, momentum, eps):
+    """The CPU's kernel returns no statistics, where torch promises them for any other device."""
+    scale = (variance + eps).rsqrt()
+    output = (x.movedim(1, -1) - mean) * (scale if weight is None else scale * weight) + (0 if bias is None else bias)
+    return output.movedim(-1, 1).to(x.dtype), mean.clone(), scale
+
+
+_REWRITES = {ops.aten._native_batch_norm_legit_no_training.default: _batch_norm_in_evaluation}
 
 
 class Compiler:
@@ -30,6 +36,9 @@ class Compiler:
 
     def lower(self, graph, examples):
         """Returns a function of the inputs. A test may look at the graph here, and a benchmark may compile it."""
+        for node in graph.graph.find_nodes(op="call_function", target=ops.aten.view.default):
+            node.target = ops.aten.reshape.default  # The CPU's kernels may lay their results out in another way.
+        graph.recompile()
         layouts = list(map(_layout, examples))
         is_static = not any(isinstance(value, SymInt) for value in examples)
 

@@ -171,6 +171,8 @@ class _Tracer(torch_tracing.DispatchMode):
             raise HostRoundTrip(operator.name()) from error
         node = self.graph.call_function(operator, tuple(sources), options)
         self._uses[node] = _Use(set(map(storage_id, given)), writes)
+        if _follows_default_dtype(result, given):  # The graph is compiled and called under another default.
+            node = self.graph.call_function(aten._to_copy.default, (node,), {"dtype": result.dtype})
         self.changed |= writes
         self._name(result, node)
         return result
@@ -204,6 +206,11 @@ class _Tracer(torch_tracing.DispatchMode):
 def _place(tensor: Tensor) -> Any:
     layout = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
     return storage_id(tensor), *layout
+
+
+def _follows_default_dtype(result: Any, given: list[Tensor]) -> bool:
+    is_default = isinstance(result, Tensor) and result.dtype == torch.get_default_dtype() != torch.float32
+    return is_default and not any(tensor.is_floating_point() for tensor in given)
 
 
 def _is_on_host(tensor: Tensor) -> bool:
