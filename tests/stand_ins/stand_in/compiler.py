@@ -36,9 +36,6 @@ class Compiler:
 
     def lower(self, graph, examples):
         """Returns a function of the inputs. A test may look at the graph here, and a benchmark may compile it."""
-        for node in graph.graph.find_nodes(op="call_function", target=ops.aten.view.default):
-            node.target = ops.aten.reshape.default  # The CPU's kernels may lay their results out in another way.
-        graph.recompile()
         layouts = list(map(_layout, examples))
         is_static = not any(isinstance(value, SymInt) for value in examples)
 
@@ -50,6 +47,10 @@ class Compiler:
         return run
 
     def _counted(self, graph, examples):
+        for node in graph.graph.nodes:
+            if node.target in (ops.aten.view.default, ops.aten._unsafe_view.default):
+                node.target = ops.aten.reshape.default  # The CPU's kernels may give their results other strides.
+        graph.recompile()
         run = self.lower(graph, examples)
 
         def launch(*inputs):
