@@ -12,7 +12,7 @@ LIBRARY_NAMES := darts lightly peft pytorch-forecasting scvi-tools segmentation-
 NO_METADATA := TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=none
 PARALLEL := -n 2 --dist loadgroup
 
-.PHONY: demo test test-mesh test-torch test-torchvision test-libraries test-operators test-tpu-compiler lint bench
+.PHONY: demo test test-mesh test-vendors test-torch test-torchvision test-libraries test-operators test-tpu-compiler lint bench
 
 demo: $(JAX)/installed
 	$(JAX)/bin/sparkgap demo
@@ -23,7 +23,7 @@ test: lint $(ONE)/installed
 else
 test:
 	$(MAKE) -j 2 $(ENGINES:%=%/installed)
-	$(MAKE) -j 2 lint $(ENGINES:%=hpu-in-%) $(ENGINES:%=torch_tpu-in-%) $(ENGINES:%=mesh-in-%)
+	$(MAKE) -j 2 $(ENGINES:%=hpu-in-%) torch_tpu-in-$(JAX) $(ENGINES:%=mesh-in-%) lint
 	$(MAKE) $(ENGINES:%=suite-in-%)
 	@echo 'Left out: the tests that need libtpu, the TPU compiler. `make test-tpu-compiler` installs it and runs them.'
 endif
@@ -36,12 +36,21 @@ mesh-in-%: %/installed
 	$(NO_METADATA) $*/bin/pytest -q tests/mesh --mesh
 
 # A device cannot be unloaded, so each stand-in has a process of its own.
-ON_OLD_TORCH = $(if $(filter $(XLA),$*),-k 'test_one_device or test_ddp')
+REPLAY_SUITES := $(addprefix tests/,replay/test_footguns.py replay/test_reach.py replay/test_replay_function.py \
+	plugins/test_parity.py plugins/test_fabric.py)
+SLICE := conformance or test_replayed and (Keeps or ModeSwitch) or either_path and Global or really_rounded
+# Gaudi's software also comes with torch 2.9, which the other environment has.
+ON_OLD_TORCH := test_one_device or test_ddp or test_fsdp or test_replay_has or one_launch
 hpu-in-%: %/installed
-	$(NO_METADATA) $*/bin/pytest -q tests/conformance --device hpu $(ON_OLD_TORCH)
+	$(NO_METADATA) $*/bin/pytest -q tests/conformance $(REPLAY_SUITES) --device hpu \
+		-k '$(if $(filter $(XLA),$*),$(ON_OLD_TORCH),$(SLICE))'
 
 torch_tpu-in-%: %/installed
-	$(NO_METADATA) $*/bin/pytest -q tests/conformance --device torch_tpu $(ON_OLD_TORCH)
+	$(NO_METADATA) $*/bin/pytest -q tests/conformance $(REPLAY_SUITES) --device torch_tpu -k '$(SLICE)'
+
+test-vendors: $(ONE)/installed
+	$(NO_METADATA) $(ONE)/bin/pytest -n 2 $(REPLAY_SUITES) --device hpu $(ARGS)
+	$(NO_METADATA) $(ONE)/bin/pytest -n 2 $(REPLAY_SUITES) --device torch_tpu $(ARGS)
 
 test-mesh: mesh-in-$(ONE)
 

@@ -16,6 +16,7 @@ from workloads import Workload
 
 import sparkgap
 
+_ops = torch.ops.stand_in
 _CACHE = tempfile.TemporaryDirectory()
 
 
@@ -28,7 +29,17 @@ def with_inductor(graph: fx.GraphModule, examples: list[Tensor]) -> Callable[...
     graph.recompile()
     with torch._guards.tracing(None), torch.utils._python_dispatch._disable_current_modes():
         compiled = compile_fx(graph, [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype) for t in examples])
-    return lambda *inputs: torch.ops.stand_in.device_views(compiled(*torch.ops.stand_in.host_views(inputs)))
+    addresses, views = [None] * len(examples), [None] * len(examples)
+
+    def run(*inputs: Tensor) -> list[Tensor]:
+        """A view as a CPU tensor serves for as long as its input has the same address."""
+        now = list(map(Tensor.data_ptr, inputs))
+        moved = [position for position, pair in enumerate(zip(now, addresses, strict=True)) if pair[0] != pair[1]]
+        for position, view in zip(moved, _ops.host_views([inputs[i] for i in moved]) if moved else (), strict=True):
+            addresses[position], views[position] = now[position], view
+        return _ops.device_views(compiled(*views))
+
+    return run
 
 
 def replayed(vendor: str, strategy: str, workload: Workload, tick: contenders.Tick) -> None:

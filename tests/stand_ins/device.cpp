@@ -303,6 +303,21 @@ Tensor copy_from(const Tensor& source, const Tensor& target, bool) {
   return target;
 }
 
+void copy_each(at::TensorList targets, at::TensorList sources, bool) {
+  TORCH_CHECK(targets.size() == sources.size(), "Tensor lists must have the same number of tensors");
+  work.operators++;
+  auto is_plain = [](const Tensor& tensor) { return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg(); };
+  for (size_t i = 0; i < targets.size(); i++) {
+    const Tensor &target = targets[i], &source = sources[i];
+    TORCH_CHECK(target.device() == source.device(), "Expected all tensors to be on the same device");
+    if (target.sizes() == source.sizes() && target.dtype() == source.dtype() && is_plain(target) && is_plain(source)) {
+      if (target.numel()) std::memmove(target.mutable_data_ptr(), source.const_data_ptr(), target.nbytes());
+    } else {
+      host_view(target).copy_(host_view(source));
+    }
+  }
+}
+
 // For kernels that only edit a tensor's description, and so work on any device.
 void run_unchanged(const OperatorHandle& op, Stack* stack) {
   op.redispatchBoxed(c10::DispatchKeySet(DispatchKey::CPU), stack);
@@ -407,7 +422,7 @@ void register_kernels() {
   implement<run_on_host>(backend_key,
                          {"convolution", "convolution_backward", "native_layer_norm", "native_group_norm"});
   // TorchTPU has a kernel for it. On Gaudi it is a copy for each tensor.
-  if (kind != c10::kHPU) implement<run_on_host>(backend_key, {"_foreach_copy_"});
+  if (kind != c10::kHPU) library("aten", backend_key).impl("_foreach_copy_", copy_each);
   library("_", backend_key).fallback(torch::CppFunction::makeFromBoxedFunction<run_on_host>());
   (new torch::Library(torch::Library::DEF, "stand_in", {}, __FILE__, __LINE__))
       ->def("host_views", each<host_view>)

@@ -197,6 +197,8 @@ class Programs:
 
     def _unpack(self, update: Update, part_grads: Sequence[Tensor | None], packs: dict[int, Pack]) -> list[Tensor]:
         """Return a gradient for each parameter, given one for each part. `packs` holds this program's, by part."""
+        if not all(part.joins_grads for part in update.layout):
+            return [grad for grad in part_grads if grad is not None]
         grads: list[Tensor] = []
         for index, (part, grad) in enumerate(zip(update.layout, part_grads, strict=True)):
             assert grad is not None

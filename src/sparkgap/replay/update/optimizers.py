@@ -148,7 +148,8 @@ class Planner:
                 if position == 0 or not in_step:
                     numbers += rule.numbers(group, clock)
                     self._rows.append((rule, group, rule.following(group, clock)))
-                layout.append(Part(suited, len(numbers) // ROW - 1, size))
+                # Only a lazy engine fills a pack of gradients without an operator.
+                layout.append(Part(suited, len(numbers) // ROW - 1, size, self._engine.is_lazy))
         update.layout = tuple(layout)
         self._upload([], (), numbers)
         update.tensors.insert(0, self._vector)
@@ -168,8 +169,9 @@ class Planner:
     ) -> list[tuple[Rule, int, Clock]]:
         """Add parameters and their state to `update`. Returns each part's rule, size and clock."""
         key, group = (update.optimizer, index), update.optimizer.param_groups[index]
-        if not rule.is_elementwise or not self._engine.is_lazy:  # Only a lazy engine's views of a pack cost nothing.
-            return [self._gather_single(update, group, rule.suited_to(each), each) for each in parameters]
+        if not rule.is_elementwise:
+            states = _states_by_id(update)
+            return [self._gather_single(update, group, rule.suited_to(each), each, states) for each in parameters]
         if key not in self._packed:
             self._packed[key] = self._pack_group(update, group, rule, parameters)
         states = _states_by_id(update)
@@ -187,7 +189,7 @@ class Planner:
                 parts.append((rule, len(members), clock))
                 for member in members:
                     del singles[member]
-        return parts + [self._gather_single(update, group, rule, parameter) for parameter in singles.values()]
+        return parts + [self._gather_single(update, group, rule, parameter, states) for parameter in singles.values()]
 
     def _pack_group(self, update: Update, group: Group, rule: Rule, parameters: list[Tensor]) -> list[_Packed]:
         small = [p for p in parameters if 0 < p.numel() <= packs.MAX_ELEMENTS and p.dtype == parameters[0].dtype]
@@ -222,11 +224,13 @@ class Planner:
                 pack.adopt(old)
         return packed
 
-    def _gather_single(self, update: Update, group: Group, rule: Rule, parameter: Tensor) -> tuple[Rule, int, Clock]:
+    def _gather_single(
+        self, update: Update, group: Group, rule: Rule, parameter: Tensor, by_id: dict[int, dict[str, Any]]
+    ) -> tuple[Rule, int, Clock]:
         update.parameters.append(parameter)
         if not rule.state_names:
             return rule, 1, _FIRST
-        state = update.new_state.get(parameter) or update.optimizer.state.get(parameter) or {}
+        state = by_id.get(id(parameter)) or {}
         if _is_new(rule, state):
             starts = rule.start_values(group, update.optimizer.defaults)
             state = update.new_state[parameter] = self._new_state(rule, parameter, starts)

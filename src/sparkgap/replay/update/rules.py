@@ -72,6 +72,8 @@ class Part(NamedTuple):
     rule: Rule
     row: int
     size: int
+    joins_grads: bool = True
+    """Whether the program returns one gradient for the part, or one for each member."""
 
 
 Layout = tuple[Part, ...]
@@ -82,18 +84,18 @@ Layout = tuple[Part, ...]
 def apply_update(
     layout: Layout, parameters: Sequence[Tensor], grads: Sequence[Tensor], rest: Sequence[Tensor]
 ) -> list[Tensor]:
-    """Change the parameters and the optimizer's state in place, and return the gradient of each part.
+    """Change the parameters and the optimizer's state in place, and return the gradients of the parts.
 
     `rest` is a vector of hyperparameters, followed by the state of each part.
     """
     numbers = rest[0].unbind()
     states = iter(rest[1:])
-    part_grads = []
+    part_grads: list[Tensor] = []
     start = 0
-    for rule, row, size in layout:
+    for rule, row, size, joins_grads in layout:
         members = parameters[start : start + size]
         grad = join(grads[start : start + size])
-        part_grads.append(grad)
+        part_grads += [grad] if joins_grads else grads[start : start + size]
         own = numbers[row * ROW : (row + 1) * ROW]
         descent = -grad.float() if rule.maximize else grad.float()
         if not rule.decoupled:
