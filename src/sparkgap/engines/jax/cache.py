@@ -19,11 +19,12 @@ import jaxlib
 from cachetools import LRUCache
 from jax.experimental import serialize_executable
 
-from sparkgap.core.environment import cache_folder
+from sparkgap.core.environment import cache_folder, trim_heap
 from sparkgap.engines.jax import private
 
 MAX_BYTES = 2**31
 _WORTH_KEEPING_SECONDS = 0.05
+_LARGE_TEXT = 2**16
 
 compile_times: list[float] = []
 """The seconds that each compile of this process took."""
@@ -33,7 +34,8 @@ _in_memory: LRUCache[str, Any] = LRUCache(512)
 def compiled(lowered: Any, devices: Sequence[Any], options: Mapping[str, Any]) -> Any:
     setting = [jaxlib.__version__, jax.__version__, devices[0].client.platform_version, devices, options]
     flags = [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")]
-    digest = hashlib.sha256(repr((setting, flags, lowered.in_tree, lowered.as_text())).encode()).hexdigest()
+    text = lowered.as_text()
+    digest = hashlib.sha256(repr((setting, flags, lowered.in_tree, text)).encode()).hexdigest()
     if digest not in _in_memory:
         path = _path(digest, devices)
         program = path and _load(path, devices)
@@ -43,6 +45,8 @@ def compiled(lowered: Any, devices: Sequence[Any], options: Mapping[str, Any]) -
             compile_times.append(time.perf_counter() - started)
             if path and compile_times[-1] > _WORTH_KEEPING_SECONDS:
                 _store(program, path)
+            if len(text) > _LARGE_TEXT:  # What the compiler has freed stays in its threads' heaps, which no run reuses.
+                trim_heap()
         _in_memory[digest] = program
     return _in_memory[digest]
 
