@@ -125,6 +125,21 @@ def kinds_of_model():
     assert not stand_in or "compile" in events[before:]
 
 
+def logged_norms():
+    class Logging(Model):
+        def on_before_optimizer_step(self, optimizer):
+            self.log("sum", self.net[0].weight.detach().sum(), on_epoch=True)
+            self.log("norm", nn.utils.get_total_norm([parameter.grad for parameter in self.parameters()]))
+            self.seen.append([bool(self.net[3].bias.sum() > 0), float(self.net[3].bias.detach().max())])
+            self.seen.append(torch.linalg.vector_norm(self.net[0].weight.grad).item())
+
+    def observed(**where):
+        (fitter := trainer(**where, limit_val_batches=0)).fit(module := seeded(Logging))
+        return {name: float(value) for name, value in fitter.callback_metrics.items() if name != "loss"}, module.seen
+
+    assert_same(observed(**ours()), observed(accelerator="cpu", devices=1), 1e-4)
+
+
 def other_loops():
     fitter, expected = trainer(**ours()), seeded(Model)
     fitter.fit(module := seeded(Model))
@@ -211,7 +226,17 @@ def refusals():
 
 main(
     {
-        "all": [parity, share_of_state, recomputing, kinds_of_model, other_loops, checkpoints, with_fabric, refusals],
+        "all": [
+            parity,
+            share_of_state,
+            recomputing,
+            kinds_of_model,
+            logged_norms,
+            other_loops,
+            checkpoints,
+            with_fabric,
+            refusals,
+        ],
         "resume": [lambda: resumed("full.ckpt"), lambda: resumed("sharded.ckpt")],
     }
 )

@@ -199,6 +199,13 @@ def without_global_hooks() -> AbstractContextManager[Any]:
     return stack
 
 
+def read_sharded_scalars_whole() -> None:
+    """From now on, `.item()` of a `DTensor` that is a partial result, such as a norm, is not this rank's part alone."""
+    dispatcher = import_module("torch.distributed.tensor").DTensor._op_dispatcher
+    read = torch.ops.aten._local_scalar_dense.default
+    dispatcher._custom_op_handlers[read] = lambda _, args, __: args[0].detach().full_tensor().item()
+
+
 def mark_started(device_type: str) -> None:
     """Without this mark on a device's module, activation checkpointing draws other dropout in its second pass."""
     getattr(torch, device_type)._initialized = True

@@ -55,6 +55,7 @@ class ShardedModel:
             module.register_load_state_dict_pre_hook(shards.take_whole_weights)
         for position, parameter in enumerate(model.parameters()):
             _after_each_gradient(parameter, partial(_note, self._reached, position))
+        torch_private.read_sharded_scalars_whole()
         torch_private.ignore_in_ddp(model, [name for name, _ in model.named_parameters()])
         torch_private.route_calls(model, self.call)
         self._known[model] = weakref.ref(self)

@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -61,6 +62,9 @@ class TrainerStrategy(DeviceStrategy, Strategy):
             on_sigterm = self._fit.note_sigterm if self._fit else partial(fit.stop_evaluating, trainer)
             run.cleanup.enter_context(loops.noting_sigterm(trainer, on_sigterm))
         super().setup(trainer)
+        if self._topology.keeps_model:
+            log = partial(self._log_whole, trainer.lightning_module.log)
+            run.cleanup.enter_context(mock.patch.object(trainer.lightning_module, "log", log))
         if self._fit:
             run.cleanup.enter_context(loops.stopping_between_steps(trainer, self._end_batch))
         if run.session:
@@ -229,6 +233,9 @@ class TrainerStrategy(DeviceStrategy, Strategy):
             folder = str(profiler.dirpath or trainer.default_root_dir)
             profilers.extend(profiler, backend.profiler_options(folder, trainer.global_rank))
         return profiler
+
+    def _log_whole(self, log: Callable[..., None], name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+        log(name, self._topology.whole(value), *args, **kwargs)
 
     @property
     def _attached_trainer(self) -> Trainer | None:
