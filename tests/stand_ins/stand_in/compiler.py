@@ -37,12 +37,14 @@ class Compiler:
     def lower(self, graph, examples):
         """Returns a function of the inputs. A test may look at the graph here, and a benchmark may compile it."""
         layouts = list(map(_layout, examples))
+        promised = [node and node.meta.get("val") for node in graph.graph.output_node().args[0]]
         is_static = not any(isinstance(value, SymInt) for value in examples)
 
         def run(*inputs):
             if is_static and list(map(_layout, inputs)) != layouts:
                 raise RuntimeError("A graph was called with inputs that lie otherwise than those it was compiled for.")
-            return graph(*inputs)
+            results = graph(*inputs)
+            return list(map(_as_promised, results, promised)) if is_static else results
 
         return run
 
@@ -62,6 +64,13 @@ class Compiler:
                 self._work.operators = before
 
         return make_boxed_func(launch)
+
+
+def _as_promised(result, example):
+    """A compiler gives its results the strides that torch expects."""
+    if not isinstance(example, Tensor) or _layout(result) == _layout(example):
+        return result
+    return result.new_empty_strided(example.shape, example.stride()).copy_(result)
 
 
 def _layout(value):

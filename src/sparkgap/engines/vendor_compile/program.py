@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from cachetools import LRUCache
 from torch import Tensor, fx
 
 from sparkgap.core import torch_tracing
@@ -22,7 +21,7 @@ class Compiler:
         """`changes_inputs`: whether its programs write to their inputs. Otherwise torch would, one by one."""
         self.backend, self.changes_inputs = backend, changes_inputs
         self.seconds: list[float] = []
-        self._known: LRUCache[Any, Callable[..., Sequence[Tensor]]] = LRUCache(256)
+        self._known: dict[Any, Callable[..., Sequence[Tensor]]] = {}
 
     def compile(self, graph: fx.Graph, examples: Sequence[Tensor]) -> Callable[..., Sequence[Tensor]]:
         module = fx.GraphModule(torch.nn.Module(), graph)
