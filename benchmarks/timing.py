@@ -66,8 +66,6 @@ def run_once(contender: str, name: str, steps: int) -> Figures:
 
     if contender in TORCH_XLA_PEERS:
         import torch_xla_peers as contenders
-    elif contender.startswith("replay-"):
-        import vendor_contenders as contenders
     elif "jax" in contender:
         import jax_peer as contenders
     gc.collect()  # The last run's model is in a cycle with its Trainer.

@@ -52,6 +52,6 @@ def replayed(vendor: str, strategy: str, workload: Workload, tick: contenders.Ti
 
 
 CONTENDERS = {
-    "replay-hpu": partial(replayed, "hpu", "SingleHPUStrategy"),
-    "replay-torch_tpu": partial(replayed, "torch_tpu", "SingleTorchTPUStrategy"),
+    "hpu": partial(replayed, "hpu", "SingleHPUStrategy"),
+    "torch_tpu": partial(replayed, "torch_tpu", "SingleTorchTPUStrategy"),
 }
