@@ -13,6 +13,7 @@ class ToyBackend(EagerBackend):
     name, device_type, label = "toy", "cpu", "toy chip"
     package, how_to_install = "torch", "Install torch."
     collectives, compiler = "gloo", "aot_eager"
+    can_replay = False  # Replay tells the device's tensors from the host's.
     variables = ("TOY_",)
     claimed_units = []
 

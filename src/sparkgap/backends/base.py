@@ -15,6 +15,8 @@ class Backend(ABC):
     name: ClassVar[str]
     """Its key in the catalogue."""
     device_type: ClassVar[str]
+    can_replay: ClassVar[bool] = True
+    """Whether its compiler takes a whole step."""
     always_compiles: ClassVar[bool] = False
     """Whether `start` returns an engine that can replay. Other devices replay only if they are asked to."""
     distributions: ClassVar[tuple[str, ...]] = ()

@@ -63,7 +63,7 @@ def _ways(backend: Backend) -> dict[str, Any]:
     ddp, *sharded = CHOICES.for_several(class_of(backend.name))
     if backend.is_lazy():
         return {"ddp": ddp}
-    ways = {"ddp, replayed": partial(ddp, replay="require")}
+    ways = {"ddp, replayed": partial(ddp, replay="require")} if backend.can_replay else {"ddp": ddp}
     return {**ways, "fsdp": partial(sharded[0], auto_wrap_policy={nn.Sequential})} if sharded else ways
 
 

@@ -36,7 +36,8 @@ def run_all(accelerator: str) -> Iterator[Result]:
     backend = class_of(accelerator).backend
     ways: dict[str, dict[str, Any]] = {"replayed": {"replay": "require"}, "traced": {"replay": False}}
     if not backend.always_compiles:
-        eager = {"eager": {}, "compiled": {"compile": True}, "replayed": ways["replayed"]}
+        eager = {"eager": {}, "compiled": {"compile": True}}
+        eager |= {"replayed": ways["replayed"]} if backend.can_replay else {}
         ways = {"lazy": {}} if backend.is_lazy() else eager
     torch.set_float32_matmul_precision("highest")
     strategies = {way: partial(CHOICES.single, class_of(accelerator)(), **ways[way]) for way in ways}

@@ -71,6 +71,8 @@ class DeviceStrategy:
                     f"{name}={getattr(self, name)!r} needs Gaudi's eager mode, and this process is in lazy mode. "
                     f"Set PT_HPU_LAZY_MODE=0 before Python starts, or pass {name}=False."
                 )
+        if self.replay and not self.accelerator.backend.can_replay:
+            raise MisconfigurationException(f"replay={self.replay!r} is not possible on this device. Leave it out.")
         self._topology = self._topology_class(self)
         self._default_checkpoint_io = checkpoint_ios.XLACheckpointIO()
         self._flag_precision = precisions.for_flag(self, "32-true")

@@ -5,6 +5,7 @@ from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.nn import Module
 from typing_extensions import override
 
 from sparkgap.core import trees
@@ -47,6 +48,10 @@ class XLAPrecision(DevicePrecision):
         with self.steps.around_forward() if self.steps else nullcontext(), super().forward_context():
             yield
 
+    def run_forward(self, module: Module, args: Any, kwargs: Any) -> Any:
+        """Do what Fabric does with the three methods above, in terms that Dynamo can trace."""
+        return _forward(self, module, args, kwargs)
+
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "steps": None}
 
@@ -62,6 +67,12 @@ def is_stock(precision: Any) -> bool:
 def forward_without_hooks(_: str, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The forward pass of a module that Fabric has wrapped, in terms that Dynamo can trace."""
     precision, module = wrappers.precision_and_module(wrapper)
+    if isinstance(precision, XLAPrecision):
+        return precision.run_forward(module, args, kwargs)
+    return _forward(precision, module, args, kwargs)
+
+
+def _forward(precision: Any, module: Module, args: Any, kwargs: Any) -> Any:
     if precision.precision == "32-true":
         return module(*args, **kwargs)
     args, kwargs = _cast((args, kwargs), torch.bfloat16)
