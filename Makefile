@@ -12,7 +12,7 @@ LIBRARY_NAMES := darts lightly peft pytorch-forecasting scvi-tools segmentation-
 NO_METADATA := TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=none
 PARALLEL := -n 2 --dist loadgroup
 
-.PHONY: demo test test-mesh test-vendors test-torch test-torchvision test-libraries test-operators test-tpu-compiler lint bench
+.PHONY: demo test test-mesh test-pieces test-vendors test-torch test-torchvision test-libraries test-operators test-tpu-compiler lint bench
 
 demo: $(JAX)/installed
 	$(JAX)/bin/sparkgap demo
@@ -28,9 +28,13 @@ test:
 	@echo 'Left out: the tests that need libtpu, the TPU compiler. `make test-tpu-compiler` installs it and runs them.'
 endif
 
-# What no engine affects runs once.
+# What no engine affects runs once. torch_xla takes long over the footguns in pieces, which have a target of their own.
+PIECES := test_same_result_when_forced_into_pieces
 suite-in-%: %/installed
-	$(NO_METADATA) $*/bin/pytest $(PARALLEL) $(if $(filter $(XLA),$*),-m 'xla or contract')
+	$(NO_METADATA) $*/bin/pytest $(PARALLEL) $(if $(filter $(XLA),$*),-m 'xla or contract' -k 'not $(PIECES)')
+
+test-pieces: $(XLA)/installed
+	$(NO_METADATA) $(XLA)/bin/pytest -n 2 tests/replay/test_footguns.py -k $(PIECES)
 
 mesh-in-%: %/installed
 	$(NO_METADATA) $*/bin/pytest -q tests/mesh --mesh
@@ -45,12 +49,15 @@ hpu-in-%: %/installed
 	$(NO_METADATA) $*/bin/pytest -q tests/conformance $(REPLAY_SUITES) --device hpu \
 		-k '$(if $(filter $(XLA),$*),$(ON_OLD_TORCH),$(SLICE))'
 
+# The long jobs run for Gaudi. For TorchTPU, the doctor's test has short ones.
+LONG_JOBS := test_replay_under_ddp or test_fsdp_has
 torch_tpu-in-%: %/installed
-	$(NO_METADATA) $*/bin/pytest -q tests/conformance $(REPLAY_SUITES) --device torch_tpu -k '$(SLICE)'
+	$(NO_METADATA) $*/bin/pytest -q tests/conformance $(REPLAY_SUITES) --device torch_tpu -k '($(SLICE)) and not ($(LONG_JOBS))'
 
 test-vendors: $(ONE)/installed
 	$(NO_METADATA) $(ONE)/bin/pytest -n 2 $(REPLAY_SUITES) --device hpu $(ARGS)
 	$(NO_METADATA) $(ONE)/bin/pytest -n 2 $(REPLAY_SUITES) --device torch_tpu $(ARGS)
+	$(NO_METADATA) $(ONE)/bin/pytest tests/conformance/test_jobs.py --device torch_tpu -k '$(LONG_JOBS)'
 
 test-mesh: mesh-in-$(ONE)
 
