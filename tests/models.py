@@ -114,3 +114,29 @@ class Stacked(Evaluated):
 
     def train_dataloader(self):
         return torch.utils.data.DataLoader(loader().dataset, 16)
+
+
+class ByHand:
+    """A mix-in for manual optimization."""
+
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.optimizers().zero_grad()
+        self.manual_backward(self.loss(batch))
+        self.optimizers().step()
+
+
+class Thawing:
+    """A mix-in whose layer is frozen for three batches."""
+
+    layer = 0
+
+    def __init__(self):
+        super().__init__()
+        self.net[self.layer].requires_grad_(False)
+
+    def on_train_batch_start(self, batch, batch_idx):
+        self.net[self.layer].requires_grad_(batch_idx >= 3)

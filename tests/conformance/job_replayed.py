@@ -6,6 +6,7 @@ import lightning as L
 import pytest
 import torch
 from harness import Counts, InPieces, Net, assert_same, trainer
+from models import ByHand, Thawing
 from rank import Shared, against_cpu, backend, fabric_loop, main, on_one_cpu, on_ranks, seeded, stand_in, world
 from torch import nn
 from torch.nn import functional as F
@@ -60,24 +61,12 @@ def unused_parameters():
     assert fitter.strategy.report().replayed_steps == (0 if fitter.global_rank == 1 else 6)
 
 
-class Manual(Shared):
-    def __init__(self):
-        super().__init__()
-        self.automatic_optimization = False
-
-    def training_step(self, batch, batch_idx):
-        self.optimizers().zero_grad()
-        self.manual_backward(self.loss(batch))
-        self.optimizers().step()
+class Manual(ByHand, Shared):
+    pass
 
 
-class Thaws(Shared):
-    def __init__(self):
-        super().__init__()
-        self.net[0].requires_grad_(False)
-
-    def on_train_batch_start(self, batch, batch_idx):
-        self.net[0].requires_grad_(batch_idx >= 3)
+class Thaws(Thawing, Shared):
+    pass
 
 
 class ReadsGradients(Shared):

@@ -9,7 +9,7 @@ import torch
 from harness import assert_same, loader, trainer
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
-from models import Block, Blocks, Stacked
+from models import Block, Blocks, Stacked, Thawing
 from rank import (
     Shared,
     against_cpu,
@@ -96,13 +96,8 @@ class Late(Model):
         self.net = self.net or seeded(self.build)
 
 
-class Thaws(Model):
-    def __init__(self):
-        super().__init__()
-        self.net[1].requires_grad_(False)
-
-    def on_train_batch_start(self, batch, batch_idx):
-        self.net[1].requires_grad_(batch_idx >= 3)
+class Thaws(Thawing, Model):
+    layer = 1
 
 
 class Tied(Model):

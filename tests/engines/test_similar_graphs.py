@@ -6,6 +6,7 @@ import lightning as L
 import pytest
 import torch
 from harness import Evaluated, assert_same, loader, matches_cpu
+from models import ByHand
 from torch import nn
 from torch.nn import functional as F
 
@@ -41,15 +42,8 @@ class Logging(Twins):
         return loss
 
 
-class Manual(Twins):
-    def __init__(self):
-        super().__init__()
-        self.automatic_optimization = False
-
-    def training_step(self, batch, batch_idx):
-        self.optimizers().zero_grad()
-        self.manual_backward(self.loss(batch))
-        self.optimizers().step()
+class Manual(ByHand, Twins):
+    pass
 
 
 class Storing(Twins):

@@ -34,11 +34,7 @@ _OPERATORS: dict[str, list[Callable[[Tensor, Tensor], Tensor]]] = {
 
 def run_all(accelerator: str) -> Iterator[Result]:
     backend = class_of(accelerator).backend
-    ways: dict[str, dict[str, Any]] = {"replayed": {"replay": "require"}, "traced": {"replay": False}}
-    if not backend.always_compiles:
-        eager = {"eager": {}, "compiled": {"compile": True}}
-        eager |= {"replayed": ways["replayed"]} if backend.can_replay else {}
-        ways = {"lazy": {}} if backend.is_lazy() else eager
+    ways = _ways(backend)
     torch.set_float32_matmul_precision("highest")
     strategies = {way: partial(CHOICES.single, class_of(accelerator)(), **ways[way]) for way in ways}
     usual = [way for way in ways if way not in ("traced", "compiled")]
@@ -50,6 +46,14 @@ def run_all(accelerator: str) -> Iterator[Result]:
     ]
     for check in checks:
         yield judged(*check)
+
+
+def _ways(backend: Any) -> dict[str, dict[str, Any]]:
+    """The strategy's arguments for each way in which the device can train."""
+    replayed = {"replayed": {"replay": "require"}} if backend.can_replay else {}
+    if backend.always_compiles:
+        return {**replayed, "traced": {"replay": False}}
+    return {"lazy": {}} if backend.is_lazy() else {"eager": {}, "compiled": {"compile": True}, **replayed}
 
 
 def _operators_against_cpu(backend: Any, cases: list[Callable[[Tensor, Tensor], Tensor]]) -> float:

@@ -94,7 +94,8 @@ class DeviceStrategy:
     def report(self) -> Report:
         """Say which steps were replayed and traced and why, what was compiled, and where the time went."""
         if not self.accelerator.backend.always_compiles and not self.replay:
-            remedy = "Pass it replay=True, or use a profiler" if self._topology.can_replay else "Use a profiler"
+            can_replay = self._topology.can_replay and self.accelerator.backend.can_replay
+            remedy = "Pass it replay=True, or use a profiler" if can_replay else "Use a profiler"
             raise RuntimeError(f"This {type(self).__name__} replays nothing, so it keeps no report. {remedy}.")
         if self._run and self._run.session:
             self._run.session.watch.update()

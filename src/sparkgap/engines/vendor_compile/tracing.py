@@ -171,7 +171,8 @@ class _Tracer(torch_tracing.DispatchMode):
             raise HostRoundTrip(operator.name()) from error
         node = self.graph.call_function(operator, tuple(sources), options)
         self._uses[node] = _Use(set(map(storage_id, given)), writes)
-        if _follows_default_dtype(result, given):  # The graph is compiled and called under another default.
+        # The graph is compiled and called under another default. A view names its dtype, and must stay a view.
+        if not operator.is_view and _follows_default_dtype(result, given):
             node = self.graph.call_function(aten._to_copy.default, (node,), {"dtype": result.dtype})
         self.changed |= writes
         self._name(result, node)
