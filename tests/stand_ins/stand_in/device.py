@@ -1,6 +1,8 @@
 """Load the host-backed device. A process can hold one, and must load it before its first backward pass."""
 
+import atexit
 import ctypes
+import time
 
 import torch
 
@@ -39,6 +41,8 @@ class HostDevice:
         self.work = library.work_done().contents
         self.compiler = Compiler(self, keeps_mutations)
         stand_in.loaded = self
+        # Autograd's thread for the device may still want the GIL, and would abort a Python that is shutting down.
+        atexit.register(time.sleep, 0.2)
 
     def claim(self):
         if self.claimed is None:
