@@ -93,7 +93,7 @@ def _with_program(workload: Workload, drive: Callable[[Callable[[], Any]], None]
             origins_of[executable] = origins
         return executable
 
-    def repeat(executable: Any, arguments: list[Any]) -> list[Any]:
+    def repeat(executable: Any, arguments: list[Any], _: bool) -> list[Any]:
         results: list[Any] = []
 
         def launch() -> Any:
