@@ -114,11 +114,13 @@ def _with_program(workload: Workload, drive: Callable[[Callable[[], Any]], None]
 
 def on_mesh(sharding: str, workload: Workload, tick: Tick) -> float:
     """Returns the share of the bytes of parameters and optimizer state that one device holds."""
+    from sparkgap.engines.jax.tensors import holder, value_of
+
     shares = []
 
     def measure(trainer: L.Trainer, _: Any) -> None:
         state = [tensor for entry in trainer.optimizers[0].state.values() for tensor in entry.values() if tensor.dim()]
-        values = {tensor.untyped_storage().value for tensor in (*workload.parameters(), *state)}  # Views share one.
+        values = {holder(value_of(tensor)) for tensor in (*workload.parameters(), *state)}  # Small ones share one.
         arrays = [value.array for value in values]
         shares.append(sum(each.addressable_shards[0].data.nbytes for each in arrays) / sum(a.nbytes for a in arrays))
 

@@ -146,9 +146,10 @@ class Jax(OnXLA):
 
     def arrays(self, tensors):
         from sparkgap.engines.jax import launches
+        from sparkgap.engines.jax.tensors import holder, value_of
 
         launches.flush()
-        return [tensor.untyped_storage().value.array for tensor in tensors]
+        return [holder(value_of(tensor)).array for tensor in tensors]
 
     def addresses(self, tensors):
         return tuple(array.unsafe_buffer_pointer() for array in self.arrays(tensors))

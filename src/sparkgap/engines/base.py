@@ -152,6 +152,12 @@ class ReplayEngine(Engine):
         for target, value in zip(targets, values, strict=True):
             self.fill(target, value)
 
+    def pool(self, inputs: Sequence[Tensor]) -> None:
+        """Say that a program is about to be compiled which will always get the parameters among these."""
+
+    def unpool(self, inputs: Sequence[Tensor]) -> None:
+        """Say that a program is about to be compiled which may get other parameters at each call."""
+
     def stream_position(self) -> Tensor:
         """The state from which the next program draws its random numbers."""
         self.flush()  # Work that is waiting may draw some.

@@ -173,6 +173,8 @@ class Programs:
             return Outcome(), []
         function = partial(self._step, graph, objective, ending)
         key: Any = (graph, objective, type(ending), ending)
+        if key not in self._programs:
+            self._engine.pool(inputs)
         results: Any = self._run(key, function, [*inputs, *rest], keep=graph.batch_inputs)
         self._engine.fill_all(slots, results[: len(slots)])
         for slot in compress(slots, graph.slot_requires_grad):

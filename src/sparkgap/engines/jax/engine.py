@@ -17,7 +17,7 @@ from sparkgap.core.environment import ignoring_warnings, shared, trim_heap
 from sparkgap.core.torch_device import KEY
 from sparkgap.engines import host
 from sparkgap.engines.base import DeviceLost, Layout, Rehearsal, ReplayEngine, TensorFunction
-from sparkgap.engines.jax import cache, composites, functions, launches, program, target, tensors, transfers
+from sparkgap.engines.jax import cache, composites, functions, launches, pools, program, target, tensors, transfers
 from sparkgap.engines.jax.target import Target
 from sparkgap.engines.lazy import autocast, bounds, inference, recompute, sparse
 
@@ -102,6 +102,13 @@ class JaxEngine(ReplayEngine):
 
     def compile(self, function: TensorFunction, inputs: Sequence[Tensor], keep: Collection[int] = ()) -> TensorFunction:
         return program.Program(function, inputs, keep)
+
+    def pool(self, inputs: Sequence[Tensor]) -> None:
+        if self.runs_programs:
+            pools.form(inputs)
+
+    def unpool(self, inputs: Sequence[Tensor]) -> None:
+        pools.dissolve(map(tensors.value_of, filter(tensors.is_own, inputs)))
 
     def placeholder(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         form = tensors.form_of(tuple(shape), dtype, None)

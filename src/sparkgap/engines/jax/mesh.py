@@ -102,7 +102,7 @@ class JaxMeshEngine(JaxEngine, MeshEngine):
             return self.upload([tensor], [spec])[0]
         if not self.is_whole(tensor):
             return tensor
-        array = tensors.value_of(tensor).array
+        array = tensors.holder(tensors.value_of(tensor)).array
         if array is not None and tensors.is_whole_storage(tensor):  # A program for this would be one more launch.
             return self.upload(self.download([tensor]), [spec])[0]
         return constrained(tensor, self._target.sharding(spec, tensor.shape))

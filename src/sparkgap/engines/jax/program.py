@@ -1,6 +1,7 @@
 """Compile a function of tensors into one XLA program, and run it without recording."""
 
 from collections.abc import Collection, Sequence
+from itertools import compress, count
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -9,15 +10,16 @@ import torch
 from torch import Tensor
 
 from sparkgap.engines.base import DeviceLost, Rehearsal, TensorFunction
-from sparkgap.engines.jax import launches, tape, target, tensors, transfers, views
+from sparkgap.engines.jax import launches, pools, tape, target, tensors, transfers, views
 from sparkgap.engines.jax.arrays import Array
 from sparkgap.engines.jax.capture import capture
 from sparkgap.engines.jax.target import Executable
-from sparkgap.engines.jax.tensors import Value
+from sparkgap.engines.jax.tensors import Form, Member, Value
 from sparkgap.engines.jax.views import Layout
 from sparkgap.engines.lazy import bounds
 
 _value, _form, _array = attrgetter("value"), attrgetter("form"), attrgetter("array")
+_storage: Any = Tensor.untyped_storage
 
 
 def rehearse(function: TensorFunction, inputs: Sequence[Tensor]) -> Rehearsal:
@@ -26,32 +28,46 @@ def rehearse(function: TensorFunction, inputs: Sequence[Tensor]) -> Rehearsal:
     return Rehearsal([result is not None for result in plan.results[len(mutated) :]], mutated)
 
 
+class _Place(NamedTuple):
+    """Where an input lies."""
+
+    base: int
+    """Among the program's arguments."""
+    stretch: tuple[Layout, int] | None
+    """That of its storage, if the argument is a pool's vector."""
+    layout: Layout
+    offset: int
+
+
 class _Variant(NamedTuple):
     """The program for inputs that lie in their storages, and on the devices, in one way."""
 
     executable: Executable
     arguments: list[int] | None
-    """The first input on each storage, or None if each has its own."""
+    """The first place of each storage in the list of storages, or None if none comes twice."""
     changed: list[int]
-    """An input on each storage that gets a new value, in the order of the results."""
+    """A place of each storage that gets a new value, in the order of the results."""
 
 
 class Program:
+    """Inputs that are members of pools when it is made are expected there at each call."""
+
     def __init__(self, function: TensorFunction, inputs: Sequence[Tensor], keep: Collection[int]) -> None:
         self._checked = bounds.Carrying(function)
         self._plan, self._mutated = capture(self._checked, inputs)
         self._outputs = self._plan.results[len(self._mutated) :]
         self._keep = keep
         self._from_host = [position for position, tensor in enumerate(inputs) if tensor.is_cpu]
-        self._variants: dict[Any, _Variant] = {}
+        self._expect([None if each.is_cpu else _member(each) for each in inputs])
         if self._plan.forms:
             self._prepare(inputs)
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor | None]:
         if not self._plan.forms:
             return [None] * (len(self._outputs) - 1)
-        (executable, arguments, changed), storages, values = self._prepare(inputs)
-        given = list(map(_array, values if arguments is None else map(values.__getitem__, arguments)))
+        (executable, arguments, changed), storages, given = self._prepare(inputs)
+        if arguments is not None:
+            given = list(map(given.__getitem__, arguments))
         if self._plan.numbers:
             given.append(np.array(tape.draw(len(self._plan.numbers) // 2), tape.SEED))
         results = map(Value, executable.forms, launches.launch(executable, given, bool(changed)))
@@ -61,7 +77,14 @@ class Program:
         launches.send_lasting_values()
         return outputs
 
-    def _prepare(self, inputs: Sequence[Tensor]) -> tuple[_Variant, list[Any], list[Value]]:
+    def _expect(self, members: Sequence[Member | None]) -> None:
+        self._members = [member for member in members if member]
+        self._is_pooled, self._is_single = list(map(bool, members)), [not member for member in members]
+        self._pools = list(dict.fromkeys(member.pool.storage for member in self._members))
+        self._variants: dict[Any, _Variant] = {}
+
+    def _prepare(self, inputs: Sequence[Tensor]) -> tuple[_Variant, list[Any], list[Array]]:
+        """Returns the storages of the single inputs and then those of the pools, and their arrays."""
         if bounds.is_overdue():
             transfers.download([])
         if self._from_host:
@@ -70,11 +93,20 @@ class Program:
                 self._from_host, transfers.upload([inputs[position] for position in self._from_host]), strict=True
             ):
                 inputs[position] = copy
-        launches.flush()
-        storages = list(map(Tensor.untyped_storage, inputs))
+        if self._members and list(map(_value, map(_storage, compress(inputs, self._is_pooled)))) != self._members:
+            self._seat(inputs)
+        singles = list(compress(inputs, self._is_single))
+        storages = [*map(_storage, singles), *self._pools]
         values = list(map(_value, storages))
-        if not {type(None), DeviceLost}.isdisjoint(map(type, map(_array, values))):
+        if Member in map(type, values):
+            pools.dissolve(values)
+            self._seat(inputs)
+            return self._prepare(inputs)
+        launches.flush()
+        given = list(map(_array, values))
+        if not {type(None), DeviceLost}.isdisjoint(map(type, given)):
             values = _written(storages)
+            given = list(map(_array, values))
         identities = list(map(id, storages))
         firsts = None if len(set(identities)) == len(identities) else _first_positions(identities)
         key = (
@@ -86,37 +118,67 @@ class Program:
         )
         variant = self._variants.get(key)
         if variant is None:
-            variant = self._variants[key] = self._compile(inputs, firsts or tuple(range(len(inputs))))
-        return variant, storages, values
+            variant = self._variants[key] = self._compile(inputs, key[0], firsts or tuple(range(len(storages))))
+        return variant, storages, given
 
-    def _compile(self, inputs: Sequence[Tensor], firsts: tuple[int, ...]) -> _Variant:
+    def _seat(self, inputs: Sequence[Tensor]) -> None:
+        """Bring the expected members back. If they are now tied or stored in another way, do without pools."""
+        pairs = list(zip(self._members, map(_storage, compress(inputs, self._is_pooled)), strict=True))
+        storages, singles = dict(pairs), map(_storage, compress(inputs, self._is_single))
+        identities = set(map(id, storages.values()))
+        is_tied_alike = len(identities) == len(storages) and identities.isdisjoint(map(id, singles))
+        if is_tied_alike and all(storages[member] is each and pools.fits(each.value, member) for member, each in pairs):
+            pools.seat(storages)
+        else:
+            self._expect([None] * len(inputs))
+
+    def _compile(self, inputs: Sequence[Tensor], stored: Sequence[Form], firsts: tuple[int, ...]) -> _Variant:
         plan, mutated = self._plan, self._mutated
         arguments = sorted(set(firsts))
-        index = {position: count for count, position in enumerate(arguments)}
-        places = [(index[firsts[i]], Layout.of(each), int(each.storage_offset())) for i, each in enumerate(inputs)]
-        kept = {places[position][0] for position in self._keep}
-        origins = sorted({places[position][0] for position in mutated}, key=lambda origin: (origin in kept, origin))
+        index = dict(zip(arguments, count()))
+        members, singles, pooled = iter(self._members), count(), firsts[len(firsts) - len(self._pools) :]
+        places: list[_Place] = []
+        for tensor, is_pooled in zip(inputs, self._is_pooled, strict=True):
+            member = next(members) if is_pooled else None
+            first = pooled[self._pools.index(member.pool.storage)] if member else firsts[next(singles)]
+            stretch = (member.form.layout, member.start) if member else None
+            places.append(_Place(index[first], stretch, Layout.of(tensor), int(tensor.storage_offset())))
+        kept = {places[position].base for position in self._keep}
+        origins = sorted({places[position].base for position in mutated}, key=lambda origin: (origin in kept, origin))
 
         def function(*given: Array) -> list[Array]:
-            bases = list(given)
+            held = {
+                (base, stretch): views.read(given[base], *stretch) if stretch else given[base]
+                for base, stretch in dict.fromkeys(place[:2] for place in places)
+            }
             seeds = [given[-1][position] for position in range(len(plan.numbers))]
-            results = plan.function(
-                *(views.read(bases[base], layout, offset) for base, layout, offset in places), *seeds
-            )
+            results = plan.function(*(views.read(held[place[:2]], *place[2:]) for place in places), *seeds)
+            bases: dict[int, Array] = {}
+            stretches: dict[int, dict[int, Array]] = {}
             for position, result in zip(mutated, results, strict=False):
-                base, layout, offset = places[position]
-                bases[base] = views.write(bases[base], layout, offset, result)
+                base, stretch, layout, offset = places[position]
+                held[base, stretch] = views.write(held[base, stretch], layout, offset, result)
+                if stretch:
+                    stretches.setdefault(base, {})[stretch[1]] = held[base, stretch]
+                else:
+                    bases[base] = held[base, stretch]
+            bases |= {base: views.with_stretches(given[base], parts) for base, parts in stretches.items()}
             return [*(bases[origin] for origin in origins), *results[len(mutated) :]]
 
-        forms = [tensors.value_of(inputs[position]).form for position in arguments]
+        forms = [stored[position] for position in arguments]
         results = [*(forms[origin] for origin in origins), *plan.forms[len(mutated) :]]
         forms += [tensors.form_of((len(plan.numbers),), torch.uint32, target.current.whole)] * bool(plan.numbers)
         donated = [origin for origin in origins if origin not in kept]
         weights = {tuple(tensor.shape) for tensor in inputs if tensor.requires_grad}
         executable = target.current.compile(function, forms, origins, donated, results, weights)
         return _Variant(
-            executable, None if len(arguments) == len(inputs) else arguments, [arguments[i] for i in origins]
+            executable, None if len(arguments) == len(stored) else arguments, [arguments[i] for i in origins]
         )
+
+
+def _member(tensor: Tensor) -> Member | None:
+    value = tensors.value_of(tensor)
+    return value if type(value) is Member else None
 
 
 def _first_positions(identities: list[int]) -> tuple[int, ...]:

@@ -16,7 +16,7 @@ from torch import Tensor
 from sparkgap.engines.base import DeviceLost, HostRoundTrip
 from sparkgap.engines.jax import tensors, views
 from sparkgap.engines.jax.arrays import Array, numpy_dtype
-from sparkgap.engines.jax.tensors import Form, Value
+from sparkgap.engines.jax.tensors import Form, Member, Value
 from sparkgap.engines.jax.views import Layout
 
 SEED = "uint32"
@@ -82,6 +82,8 @@ class Tape:
             return value.place
         if value.tape is not None:
             raise HostRoundTrip("a tensor from outside the step")
+        if type(value) is Member:
+            return self.taken_out(value).place
         if value.array is None:
             return _UNWRITTEN
         if isinstance(value.array, DeviceLost):
@@ -90,6 +92,10 @@ class Tape:
         if place is None:
             place = self._places[id(value.array)] = self.add_input(value)
         return place
+
+    def taken_out(self, member: Member) -> Value:
+        """A value of its own with the member's present contents."""
+        return self._add([_copying(member.form.layout), self.place_of(tensors.holder(member)), member.start])[0]
 
     def add_input(self, value: Value) -> int:
         self.inputs.append(value.array)
@@ -151,6 +157,11 @@ def evaluate(
         operands = [read(place, layout, offset) for layout in plan.operands for place, offset in [islice(items, 2)]]
         made += plan.function(*operands, *(numbers[kind][next(supplies[kind])] for kind in plan.numbers))
     return read
+
+
+@functools.lru_cache(maxsize=2**13)
+def _copying(layout: Layout) -> Plan:
+    return Plan(lambda array: [array], (layout,), (layout,))
 
 
 @functools.lru_cache(maxsize=2**13)

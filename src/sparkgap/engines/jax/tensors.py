@@ -42,6 +42,21 @@ class Value:
         """The tape's input that the storage held before it was changed in place."""
 
 
+class Member(Value):
+    """The present contents of a stretch of a pool's vector, from `start` on. It has no `array`. See `pools.py`."""
+
+    __slots__ = ("pool", "start")
+
+    def __init__(self, form: Form, pool: Any, start: int) -> None:
+        self.form, self.pool, self.start = form, pool, start
+        self.tape = self.origin = None
+
+
+def holder(value: Value) -> Value:
+    """The value that has this one's array, or will."""
+    return value.pool.storage.value if type(value) is Member else value
+
+
 @functools.cache
 def device() -> torch.device:
     """torch gives a device from Python the index 0, whichever of XLA's it stands for."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sparkgap.engines.base import DeviceLost, HostRoundTrip
 from sparkgap.engines.jax import arrays, launches, tape, target, tensors
-from sparkgap.engines.jax.tensors import Value
+from sparkgap.engines.jax.tensors import Member, Value
 from sparkgap.engines.jax.views import Layout
 from sparkgap.engines.lazy import bounds
 
@@ -49,11 +49,11 @@ def download(sources: Sequence[Tensor], checks: Sequence[bounds.Check] = bounds.
     if tape.current.is_scratch:
         raise HostRoundTrip("a copy to the host")
     sources = [each if _travels_as_it_is(each) else each.detach().clone() for each in sources]
-    if any(tensors.value_of(each).tape for each in sources):
+    if any(_holder_of(each).tape for each in sources):
         launches.flush()
     checks = [check for check in checks if _has_array(tensors.value_of(check.extremes))]
     everything = [*sources, *(check.extremes for check in checks)]
-    values = {id(value): value for value in map(tensors.value_of, everything) if value.array is not None}
+    values = {id(value): value for value in map(_holder_of, everything) if value.array is not None}
     if lost := next((value.array for value in values.values() if isinstance(value.array, DeviceLost)), None):
         raise DeviceLost(*lost.args)
     try:
@@ -61,7 +61,7 @@ def download(sources: Sequence[Tensor], checks: Sequence[bounds.Check] = bounds.
     except (RuntimeError, ValueError) as error:
         bounds.pending.clear()
         raise target.current.lost(error) from error
-    copies = [_viewed(each, fetched.get(id(tensors.value_of(each)))) for each in everything]
+    copies = [_viewed(each, fetched.get(id(_holder_of(each)))) for each in everything]
     bounds.judge(checks, copies[len(sources) :])
     return copies[: len(sources)]
 
@@ -77,7 +77,7 @@ class Expected:
         return [copy.clone() for copy in self.copies()]
 
     def copies(self) -> list[Tensor]:
-        values = list(map(tensors.value_of, self._sources))
+        values = list(map(_holder_of, self._sources))
         if [value for value, _ in self._fetched] != values:
             due = set(map(id, self._due))
             copies = download(self._sources, [check for check in bounds.pending if id(check) in due])
@@ -116,6 +116,10 @@ def _is_same_view(one: Tensor, other: Tensor) -> bool:
     return Layout.of(one) == Layout.of(other) and one.storage_offset() == other.storage_offset()
 
 
+def _holder_of(tensor: Tensor) -> Value:
+    return tensors.holder(tensors.value_of(tensor))
+
+
 def _has_array(value: Value) -> bool:
     return value.array is not None and not isinstance(value.array, DeviceLost)
 
@@ -130,6 +134,8 @@ def _viewed(tensor: Tensor, storage: np.ndarray[Any, Any] | None) -> Tensor:
     layout = Layout.of(tensor)
     if storage is None or not math.prod(layout.shape):
         return torch.zeros(layout.shape, dtype=layout.dtype, device="cpu")
+    if type(value := tensors.value_of(tensor)) is Member:
+        storage = storage[value.start : value.start + math.prod(value.form.shape)].reshape(value.form.shape)
     if storage.shape == layout.shape and tensors.is_whole_storage(tensor):
         return arrays.to_tensor(storage, layout.dtype)
     dtype, dense = arrays.numpy_dtype(layout.dtype), layout.dense()

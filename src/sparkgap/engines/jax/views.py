@@ -4,7 +4,7 @@ Most views factor into a reshape, a slice and a transpose, which XLA fuses into 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -73,6 +73,8 @@ def read(base: Array, layout: Layout, offset: int) -> Array:
     base, dims = _as(base, numpy_dtype(layout.dtype)), _moving(layout)
     if layout.is_dense and math.prod(layout.shape) == base.size:
         return _transposed(_reshaped(base, layout.stored_shape), np.argsort(layout.order).tolist())
+    if layout.is_dense and base.ndim == 1:
+        return read(lax.slice_in_dim(base, offset, offset + math.prod(layout.shape)), layout, 0)
     if window := _window(layout, offset, base.size):
         steps = [1] * (len(window.grid) - 1) + [window.step]
         part = lax.slice(_reshaped(base, window.grid), window.start, window.end, steps)
@@ -99,6 +101,15 @@ def write(base: Array, layout: Layout, offset: int, values: Array) -> Array:
     else:
         whole = jnp.ravel(whole).at[_positions(layout, offset)].set(values, mode="promise_in_bounds")
     return _reshaped(_as(whole, base.dtype), base.shape)
+
+
+def with_stretches(vector: Array, stretches: Mapping[int, Array]) -> Array:
+    """Return the vector with the elements of each array in place, from its position on."""
+    parts, end = [], 0
+    for start, array in sorted(stretches.items()):
+        parts += [*[lax.slice_in_dim(vector, end, start)] * (end < start), jnp.ravel(array)]
+        end = start + array.size
+    return lax.concatenate([*parts, lax.slice_in_dim(vector, end, None)], 0)
 
 
 def stored(values: Array, layout: Layout) -> Array:

@@ -121,6 +121,7 @@ class _Variant:
             self._mutated = self._engine.rehearse(self._forward, tensors).mutated
             if self.differentiable:
                 self._copied = sorted({*self._mutated, *(self._others if piece.rereads else ())})
+            self._engine.unpool(tensors)
             self._program = self._engine.compile(self._forward, tensors, keep=self._others)
 
     def __call__(self, args: Sequence[Any]) -> Sequence[Any]:

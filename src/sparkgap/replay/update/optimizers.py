@@ -13,8 +13,9 @@ from torch.optim import Optimizer
 
 from sparkgap.cluster.spec import Spec
 from sparkgap.core import locations, torch_private
+from sparkgap.engines import small
 from sparkgap.engines.base import ReplayEngine
-from sparkgap.replay.update import elementwise, matrices, packs
+from sparkgap.replay.update import elementwise, matrices
 from sparkgap.replay.update.packs import Pack
 from sparkgap.replay.update.rules import ROW, STEP, Clock, Group, Layout, Part, Rule
 from sparkgap.report.record import Unreplayable
@@ -192,9 +193,8 @@ class Planner:
         return parts + [self._gather_single(update, group, rule, parameter, states) for parameter in singles.values()]
 
     def _pack_group(self, update: Update, group: Group, rule: Rule, parameters: list[Tensor]) -> list[_Packed]:
-        small = [p for p in parameters if 0 < p.numel() <= packs.MAX_ELEMENTS and p.dtype == parameters[0].dtype]
-        batches = packs.batched(list(filter(self._engine.is_whole, small)))
-        return [packed for each in batches if len(each) > 1 and (packed := self._pack(update, group, rule, each))]
+        batches = small.batches(p for p in parameters if p.dtype == parameters[0].dtype and self._engine.is_whole(p))
+        return [packed for each in batches if (packed := self._pack(update, group, rule, each))]
 
     def _pack(self, update: Update, group: Group, rule: Rule, members: list[Tensor]) -> _Packed | None:
         dtype = members[0].dtype

@@ -1,7 +1,6 @@
 """Many small tensors as views of one.
 
-Each input and output of a program costs the host more than updating a small parameter costs the device. So the
-optimizer state and the gradients of small parameters travel as a few flat tensors. The user sees ordinary views
+The optimizer state and the gradients of small parameters travel as a few flat tensors. The user sees ordinary views
 of these, which take no work until they are read.
 """
 
@@ -14,24 +13,6 @@ from torch import Tensor
 
 from sparkgap.core import torch_private
 from sparkgap.engines.base import ReplayEngine
-
-MAX_ELEMENTS = 2**12
-"""Above this size, copying a tensor in and out of a pack costs more than passing it."""
-MAX_TOTAL = 2**16
-"""XLA's CPU backend would share each slice of a larger pack out among its threads, however short the slice is."""
-
-
-def batched(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
-    """Divide small tensors among packs, in their order."""
-    batches: list[list[Tensor]] = []
-    total = MAX_TOTAL
-    for tensor in tensors:
-        total += tensor.numel()
-        if total > MAX_TOTAL:
-            batches.append([])
-            total = tensor.numel()
-        batches[-1].append(tensor)
-    return batches
 
 
 class Pack:

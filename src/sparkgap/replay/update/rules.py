@@ -120,7 +120,8 @@ def store(target: Tensor, value: Tensor) -> Tensor:
 
 def subtract(members: Sequence[Tensor], change: Tensor, factor: Tensor | None = None) -> None:
     """Take `change` from parameters, which `factor` shrinks first."""
-    pieces = change.split([member.numel() for member in members]) if len(members) > 1 else (change,)
+    weights = join(members).float()
+    weights = (weights if factor is None else weights * factor) - change.view(weights.shape)
+    pieces = weights.split([member.numel() for member in members]) if len(members) > 1 else (weights,)
     for member, piece in zip(members, pieces, strict=True):
-        weight = member.float() if factor is None else member.float() * factor
-        member.copy_(weight - piece.view(member.shape))
+        member.copy_(piece.view(member.shape))
