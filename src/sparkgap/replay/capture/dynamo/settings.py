@@ -49,6 +49,8 @@ _CONFIG = {
     **(
         {"enable_dynamo_decompositions": False} if hasattr(torch._dynamo.config, "enable_dynamo_decompositions") else {}
     ),
+    # These checks are faster in C++.
+    "use_lamba_guard_for_object_aliasing": False,
     # The caller sets the limits.
     "recompile_limit": 1000,
     "accumulated_recompile_limit": 1000,
@@ -97,6 +99,10 @@ def compiling() -> Iterator[None]:
             mock.patch("torch._dynamo.symbolic_convert.get_funcname", lambda *_: None),
             # It would flush the processor's caches to time the guards, for the sake of another.
             mock.patch("torch._dynamo.guards.profile_guard_manager", lambda *_: 0.0),
+            # It would ask each tensor at each step whether its sizes are marked as dynamic. A program's never are.
+            mock.patch.object(
+                torch._C._dynamo.guards.GuardManager, "add_dimension_marking_guard", _nothing, create=True
+            ),
             # It would write capturable=True into an optimizer's groups, and move its counts to the device.
             mock.patch("torch._dynamo.variables.builder.OptimizerVariable", UserDefinedObjectVariable),
             mock.patch("torch._dynamo.variables.builder.OptimizerSource", lambda source: source),
@@ -107,6 +113,10 @@ def compiling() -> Iterator[None]:
             yield
     finally:
         logging.disable(disabled)
+
+
+def _nothing(*_: Any) -> None:
+    return None
 
 
 @contextmanager
