@@ -87,6 +87,14 @@ class TestDynamo:
         method.compile_and_run(owner, "step", (x,), {})
         assert method.last_change()[0] == "self.factor"
 
+    @pytest.mark.skipif(torch.__version__ < "2.13", reason="Older versions have another guard, which stays.")
+    def test_dynamo_guards_no_mark_of_a_dynamic_size(self):
+        owner, x = Scaler(), torch.ones(3)
+        method = GuardedMethod(lambda graph, inputs: graph.forward, Policy(), ["x"])
+        method.compile_and_run(owner, "step", (x,), {})
+        torch._dynamo.mark_dynamic(x, 0)
+        assert method.run(owner, "step", (x,), {}) is not MISS
+
     def test_a_break_has_a_line_and_a_reason(self):
         method = GuardedMethod(lambda graph, inputs: graph.forward, Policy(), ["x"])
         with pytest.raises(Unreplayable, match="reads a tensor") as error:
