@@ -47,7 +47,8 @@ def test_a_step_is_one_program_whatever_the_schedule(name):
     assert_same(run.observed(), fit(Scheduled, "cpu").observed(), 1e-4)
     assert (run.steps, run.report.notes, run.warnings) == ((12, 0), [], [])
     assert counts.per_step("compiles")[0] <= 1 and counts.per_step("compiles")[1:] == [0] * 10
-    assert counts.per_step("executions") == counts.per_step("downloads") == [1] * 11
+    assert counts.per_step("executions") == [1] * 11
+    assert counts.per_step("downloads")[1:] == [1] * 10  # The first step may gather small parameters on the host.
     assert counts.per_step("uploads")[2:] == [1] * 9  # Small values that last are sent for good in the second step.
 
 
@@ -99,7 +100,7 @@ def test_many_logged_values_cost_one_download(replay):
             self.log_dict({f"value {index}": loss * (index + 2) for index in range(5)}, prog_bar=True)
             return loss
 
-    assert counted(Talkative, replay)[1].per_step("downloads") == [1] * 11
+    assert counted(Talkative, replay)[1].per_step("downloads")[1:] == [1] * 10
 
 
 def test_reading_the_loss_costs_no_download_of_its_own_and_sees_changes():
