@@ -49,8 +49,6 @@ _CONFIG = {
     **(
         {"enable_dynamo_decompositions": False} if hasattr(torch._dynamo.config, "enable_dynamo_decompositions") else {}
     ),
-    # These checks are faster in C++.
-    "use_lamba_guard_for_object_aliasing": False,
     # The caller sets the limits.
     "recompile_limit": 1000,
     "accumulated_recompile_limit": 1000,
