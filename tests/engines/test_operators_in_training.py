@@ -166,7 +166,7 @@ def test_a_tensor_left_on_the_cpu_is_named():
 
 
 def test_einsum_follows_the_matmul_precision(engine, same_on_both):
-    x = torch.ones(2, 32, 32, device=engine.device(), requires_grad=True)
+    x = torch.ones(2, 3, 3, device=engine.device(), requires_grad=True)
     result = torch.einsum("bij,bkj->bik", x, x)
     text = engine.text_of([result, *torch.autograd.grad(result.sum(), x)])
     products = [line for line in text.splitlines() if " dot(" in line]

@@ -41,15 +41,3 @@ def test_a_convolution_with_fewer_positions_than_channels_is_a_product_on_the_cp
     result = F.conv2d(x.to(runtime.device), weight.to(runtime.device), padding=1)
     assert (" convolution(" in engine.text_of([result])) == (platform == "tpu")
     torch.testing.assert_close(result.cpu(), F.conv2d(x, weight, padding=1), rtol=1e-4, atol=1e-4)
-
-
-def test_tiny_batched_products_are_fused_on_the_cpu_alone(engine, runtime, platform):
-    a, b = torch.randn(2, 3, 5, 7), torch.randn(2, 3, 7, 4)
-    result = a.to(runtime.device) @ b.to(runtime.device)
-    assert (" dot(" in engine.text_of([result])) == (platform == "tpu")
-    torch.testing.assert_close(result.cpu(), a @ b)
-
-
-@pytest.mark.parametrize("inner", [0, 1, 16, 17])
-def test_batched_products_around_that_size(same_on_both, inner):
-    same_on_both(torch.bmm, [3, 16, inner], [3, inner, 16])

@@ -5,21 +5,15 @@ from typing import Any
 import jax
 from jax import numpy as jnp
 
-from sparkgap.engines.jax import target
 from sparkgap.engines.jax.arrays import Array
 from sparkgap.engines.jax.lowerings.table import is_floating, lowering, table
 
 _NORMS = ((None, "forward"), ("ortho", "ortho"), ("forward", None))
 """By torch's code for the scaling: NumPy's name for it in a transform, and in an inverse one."""
-_TINY = 2**12
-"""The multiplications in one of a batch of products, up to which the CPU backend's call for each costs more."""
 
 
 def product(a: Array, b: Array) -> Array:
     """16-bit floats are added up in float32."""
-    is_tiny = min(a.ndim, b.ndim) > 2 and a.shape[-2] * a.shape[-1] * b.shape[-1] <= _TINY
-    if is_tiny and a.dtype == b.dtype == jnp.float32 and target.current.is_plain_cpu:
-        return (a[..., None, :] * b.mT[..., None, :, :]).sum(-1)
     is_narrow = is_floating(a) and a.dtype.itemsize < 4
     return jnp.matmul(a, b, preferred_element_type=jnp.float32 if is_narrow else None)
 
