@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from sparkgap.cluster.spec import Spec
+from sparkgap.core import torch_private
 
 TensorFunction = Callable[[Sequence[Tensor]], Sequence[Tensor | None]]
 """Takes tensors, may change them in place, and returns tensors."""
@@ -119,6 +120,8 @@ class ReplayEngine(Engine):
     """Whether operators outside programs are gathered and compiled. Otherwise a step's program takes in all it can."""
     pieces_take_complex = True
     """Otherwise operations on complex tensors run between pieces, without being tried in one."""
+    place_of = staticmethod(torch_private.storage_id)
+    """A number that changes when a tensor is given other memory."""
 
     @abstractmethod
     def rehearse(self, function: TensorFunction, inputs: Sequence[Tensor]) -> Rehearsal:
@@ -172,8 +175,12 @@ class ReplayEngine(Engine):
         return partial(self.download, tensors)
 
     def split(self, flat: Tensor, shapes: Sequence[torch.Size]) -> list[Tensor]:
-        """Divide a vector into views."""
-        return [part.view(shape) for part, shape in zip(flat.split([s.numel() for s in shapes]), shapes, strict=True)]
+        """Divide a vector into tensors that share its memory.
+
+        They are detached, because Dynamo takes long to read a parameter whose gradient is a view to autograd.
+        """
+        parts = flat.split([shape.numel() for shape in shapes])
+        return [part.view(shape).detach() for part, shape in zip(parts, shapes, strict=True)]
 
     def recomputed(self, region: Callable[..., Sequence[Any]], *args: Any, **options: Any) -> Sequence[Any]:
         """Within a program, call `region` so that the backward pass computes it again."""

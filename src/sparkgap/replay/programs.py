@@ -19,7 +19,7 @@ from sparkgap.engines.base import HostRoundTrip, Rehearsal, ReplayEngine, Tensor
 from sparkgap.replay.capture.graph import StepGraph, needs_host
 from sparkgap.replay.capture.recorder import Recording
 from sparkgap.replay.update.clipping import Clipping, clip_and_update
-from sparkgap.replay.update.optimizers import Update
+from sparkgap.replay.update.gathering import Update
 from sparkgap.replay.update.packs import Pack
 from sparkgap.replay.update.rules import Layout, apply_update
 from sparkgap.report.record import Fallback, Unreplayable

@@ -13,7 +13,8 @@ from sparkgap.engines.base import ReplayEngine
 from sparkgap.replay.own_step import OwnStep
 from sparkgap.replay.pieces.runner import Pieces
 from sparkgap.replay.programs import Programs
-from sparkgap.replay.update.optimizers import Planner, Update, check_known, check_ruled
+from sparkgap.replay.update.gathering import Update
+from sparkgap.replay.update.optimizers import Planner, check_known, check_ruled
 from sparkgap.report.record import Unreplayable
 from sparkgap.report.watch import Watch
 

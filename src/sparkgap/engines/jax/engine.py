@@ -42,6 +42,7 @@ def _kernels_above_autograd() -> Iterator[None]:
 
 class JaxEngine(ReplayEngine):
     name = "jax"
+    place_of = staticmethod(Tensor.data_ptr)
 
     def __init__(self, where: Target) -> None:
         self.device, self._target = tensors.device(), where

@@ -55,7 +55,8 @@ class Program:
     def __init__(self, function: TensorFunction, inputs: Sequence[Tensor], keep: Collection[int]) -> None:
         self._checked = bounds.Carrying(function)
         self._plan, self._mutated = capture(self._checked, inputs)
-        self._outputs = self._plan.results[len(self._mutated) :]
+        outputs = self._plan.results[len(self._mutated) :]
+        self._count, self._outputs = len(outputs), [(place, layout) for place, layout in enumerate(outputs) if layout]
         self._keep = keep
         self._from_host = [position for position, tensor in enumerate(inputs) if tensor.is_cpu]
         self._expect([None if each.is_cpu else _member(each) for each in inputs])
@@ -64,7 +65,7 @@ class Program:
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor | None]:
         if not self._plan.forms:
-            return [None] * (len(self._outputs) - 1)
+            return [None] * (self._count - 1)
         (executable, arguments, changed), storages, given = self._prepare(inputs)
         if arguments is not None:
             given = list(map(given.__getitem__, arguments))
@@ -73,9 +74,11 @@ class Program:
         results = map(Value, executable.forms, launches.launch(executable, given, bool(changed)))
         for position in changed:
             storages[position].value = next(results)
-        outputs = self._checked.deliver([layout and tensors.new(next(results), layout) for layout in self._outputs])
+        outputs: list[Tensor | None] = [None] * self._count
+        for position, layout in self._outputs:
+            outputs[position] = tensors.new(next(results), layout)
         launches.send_lasting_values()
-        return outputs
+        return self._checked.deliver(outputs)
 
     def _expect(self, members: Sequence[Member | None]) -> None:
         self._members = [member for member in members if member]
@@ -111,7 +114,7 @@ class Program:
         firsts = None if len(set(identities)) == len(identities) else _first_positions(identities)
         key = (
             tuple(map(_form, values)),
-            tuple(map(Tensor.stride, inputs)),
+            all(map(Tensor.is_contiguous, inputs)) or tuple(map(Tensor.stride, inputs)),
             tuple(map(Tensor.storage_offset, inputs)),
             firsts,
             torch.get_float32_matmul_precision(),

@@ -19,7 +19,8 @@ class Pack:
     def __init__(self, flat: Tensor, shapes: Sequence[torch.Size], engine: ReplayEngine) -> None:
         self.flat = flat
         self.views = list(flat.unbind()) if flat.is_cpu else engine.split(flat, shapes)
-        self._storage = torch_private.storage_id(flat)
+        self._place = Tensor.data_ptr if flat.is_cpu else engine.place_of
+        self._places = list(map(self._place, self.views))
         self._holders = self._count_holders()
 
     def adopt(self, tensors: Sequence[Tensor]) -> None:
@@ -42,7 +43,7 @@ class Pack:
             torch_private.swap_contents(view, view.clone())
 
     def _is_intact(self) -> bool:
-        return set(map(torch_private.storage_id, self.views)) == {self._storage}
+        return list(map(self._place, self.views)) == self._places
 
     def _count_holders(self) -> tuple[int, int, int]:
         in_python = sum(map(sys.getrefcount, self.views))

@@ -94,7 +94,7 @@ class GuardedMethod:
         """Name the Python value that caused the latest recompile, and the line that reads it."""
         check = reasons.failed_check(self._failed_guard)
         name = max((name for name in self._read_at if name in check and name != "self"), key=len, default=None)
-        described = name or check
+        described = name if name and not check.startswith(reasons.HOOKS_OF) else check
         for position, parameter in enumerate(self._parameters):
             described = described.replace(f"args[{position}]", parameter)
         return described, self._read_at.get(name or "")

@@ -4,6 +4,7 @@ import re
 
 from sparkgap.report.record import Unreplayable
 
+HOOKS_OF = "the hooks of "
 SHAPE_FROM_DATA = ("makes a tensor whose shape depends on data", "Use a mask of fixed shape.")
 _READ_REMEDY = "Keep the value as a tensor; self.log takes tensors."
 LATER_REMEDY = "A replayed step can log it, return it or append it; for a loss, use torchmetrics.functional."
@@ -61,7 +62,8 @@ def failed_check(failure: str) -> str:
 
 def guarded_name(failure: str) -> str:
     """The value that a failed guard checks."""
-    found = re.search(r"(?:not |tensor '|\w+\()?([A-Za-z_][\w.]*(?:\[[^\]]*\][\w.]*)*)", failed_check(failure))
+    check = failed_check(failure)
+    found = re.search(rf"(?:not |tensor '|\w+\()?((?:{HOOKS_OF})?[A-Za-z_][\w.]*(?:\[[^\]]*\][\w.]*)*)", check)
     return found[1] if found and not found[1].startswith("___") else "a Python value"
 
 

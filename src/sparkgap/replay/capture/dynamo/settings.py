@@ -23,6 +23,7 @@ from torch._guards import TracingContext
 
 from sparkgap.core import locations
 from sparkgap.replay.capture.dynamo import rewrites
+from sparkgap.replay.capture.dynamo.guards import one_for_all_hooks
 from sparkgap.report.record import Unreplayable
 
 _CONFIG = {
@@ -90,6 +91,7 @@ def compiling() -> Iterator[None]:
             torch._dynamo.config.patch(_CONFIG),
             warnings.catch_warnings(),
             rewrites.rewriting(),
+            one_for_all_hooks(),
             mock.patch.object(WrapperUserFunctionVariable, "call_function", call_wrapper),
             mock.patch.object(OutputGraph, "__init__", make_graph),
             mock.patch.object(ListVariable, "call_method", call_list),
