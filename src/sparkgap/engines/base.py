@@ -186,6 +186,10 @@ class ReplayEngine(Engine):
         """Within a program, call `region` so that the backward pass computes it again."""
         return checkpoint(region, *args, **{**options, "use_reentrant": False})
 
+    def gathering(self, weights: Sequence[Tensor]) -> AbstractContextManager[None]:
+        """Within a program, for the forward and backward pass. Each device may hold all of the small weights there."""
+        return nullcontext()
+
     def combined(self, grads: Sequence[Tensor], parameters: Sequence[Tensor]) -> Sequence[Tensor]:
         """Within a program, make gradients those of all devices, lying as their parameters do."""
         return grads

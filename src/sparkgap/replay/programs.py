@@ -327,15 +327,15 @@ class Programs:
         """
         inputs, rest = tensors[: len(graph.requires_grad)], tensors[len(graph.requires_grad) :]
         trainable = [position for position, flag in enumerate(graph.requires_grad) if flag]
-        for position in trainable:
-            inputs[position].requires_grad_()
-        # The graph may switch grad mode, and leaves it switched if it fails halfway.
-        with torch.set_grad_enabled(torch.is_grad_enabled()), self._forward_context():
-            values = graph.run(inputs)
-        if objective is None:
-            return [*values]
-        loss = values[objective.slot] / objective.divisor
-        found = torch.autograd.grad(loss, [inputs[position] for position in trainable], allow_unused=True)
+        weights = [inputs[position].requires_grad_() for position in trainable]
+        with self._engine.gathering(weights):
+            # The graph may switch grad mode, and leaves it switched if it fails halfway.
+            with torch.set_grad_enabled(torch.is_grad_enabled()), self._forward_context():
+                values = graph.run(inputs)
+            if objective is None:
+                return [*values]
+            loss = values[objective.slot] / objective.divisor
+            found = torch.autograd.grad(loss, weights, allow_unused=True)
         reached = {position: grad for position, grad in zip(trainable, found, strict=True) if grad is not None}
         combined = self._engine.combined(list(reached.values()), [inputs[position] for position in reached])
         grads = dict(zip(reached, combined, strict=True))

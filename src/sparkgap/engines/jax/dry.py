@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import jax
@@ -125,6 +125,9 @@ class DryEngine(JaxMeshEngine):
 
     def upload(self, tensors: Sequence[Tensor], layouts: Sequence[Layout] = ()) -> list[Tensor]:
         return transfers.upload(tensors)
+
+    def gathering(self, weights: Sequence[Tensor]) -> AbstractContextManager[None]:
+        return nullcontext() if self._target.with_values else super().gathering(weights)
 
     def combined(self, grads: Sequence[Tensor], parameters: Sequence[Tensor]) -> Sequence[Tensor]:
         return grads if self._target.with_values else super().combined(grads, parameters)

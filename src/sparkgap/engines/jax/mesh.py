@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from sparkgap.cluster.spec import Spec
 from sparkgap.engines.base import Layout, MeshEngine
-from sparkgap.engines.jax import arrays, functions, tape, target, tensors, transfers
+from sparkgap.engines.jax import arrays, functions, gathers, tape, target, tensors, transfers
 from sparkgap.engines.jax.arrays import Array
 from sparkgap.engines.jax.engine import JaxEngine
 from sparkgap.engines.jax.target import Shapes, Target
@@ -123,6 +124,9 @@ class JaxMeshEngine(JaxEngine, MeshEngine):
 
     def is_whole(self, tensor: Tensor) -> bool:
         return not tensors.is_own(tensor) or not self._target.is_split(tape.sharding_of(tensors.value_of(tensor)))
+
+    def gathering(self, weights: Sequence[Tensor]) -> AbstractContextManager[None]:
+        return gathers.whole_within(weights)
 
     def combined(self, grads: Sequence[Tensor], parameters: Sequence[Tensor]) -> Sequence[Tensor]:
         return [constrained(grad, self._sharding_of(model)) for grad, model in zip(grads, parameters, strict=True)]
