@@ -3,6 +3,7 @@
 import inspect
 import os
 import signal
+from collections import OrderedDict
 
 import lightning as L
 import pytest
@@ -12,6 +13,7 @@ from torch import nn
 
 from sparkgap.core import torch_private
 from sparkgap.plugins.private import closures, launchers, loaders, logged, loops
+from sparkgap.replay.capture.dynamo import reasons
 from sparkgap.replay.capture.dynamo.method import MISS, GuardedMethod
 from sparkgap.replay.capture.policy import Policy
 from sparkgap.report.record import Unreplayable
@@ -94,6 +96,33 @@ class TestDynamo:
         method.compile_and_run(owner, "step", (x,), {})
         torch._dynamo.mark_dynamic(x, 0)
         assert method.run(owner, "step", (x,), {}) is not MISS
+
+    @pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+    @pytest.mark.parametrize("change", ["registered", "written", "replaced"])
+    @pytest.mark.parametrize("has_hook", [False, True])
+    def test_dynamo_notices_each_new_hook(self, kind, change, has_hook):
+        net, x, donor = nn.Sequential(nn.Tanh(), nn.Tanh()), torch.ones(1), nn.Tanh()
+        if has_hook:
+            net[1].register_forward_hook(lambda *_: None)
+        method = GuardedMethod(lambda graph, inputs: graph.forward, Policy(), ["x"])
+        method.compile_and_run(net, "forward", (x,), {})
+        assert method.run(net, "forward", (x,), {}) is not MISS
+        getattr(net[1] if change == "registered" else donor, f"register_{kind}_hook")(lambda *_: None)
+        name = f"_{kind.removeprefix('full_')}_hooks"
+        if change == "written":
+            getattr(net[1], name).update(getattr(donor, name))
+        elif change == "replaced":
+            setattr(net[1], name, getattr(net[1], name) | getattr(donor, name))
+        assert method.run(net, "forward", (x,), {}) is MISS
+
+    def test_a_new_hook_is_named_as_the_cause_of_a_compile(self):
+        net, x = nn.Sequential(OrderedDict(head=nn.Tanh())), torch.ones(1)
+        method = GuardedMethod(lambda graph, inputs: graph.forward, Policy(), ["x"])
+        method.compile_and_run(net, "forward", (x,), {})
+        net.head.register_forward_hook(lambda module, inputs, output: 0 * output)
+        assert method.compile_and_run(net, "forward", (x,), {}) == 0
+        expected = "the hooks of self.head" if torch.__version__ >= "2.11" else "self.head._forward_hooks"
+        assert method.last_change()[0] == reasons.guarded_name(method._failed_guard) == expected
 
     def test_a_break_has_a_line_and_a_reason(self):
         method = GuardedMethod(lambda graph, inputs: graph.forward, Policy(), ["x"])

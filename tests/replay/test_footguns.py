@@ -549,6 +549,40 @@ class EditsOptimizerState(Net):
             state.clear()
 
 
+class Square(Net):
+    def build(self):
+        return nn.Sequential(nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 4))
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        if batch_idx == 4:
+            self.rearrange(*(self.net[index].weight for index in (0, 2)))
+
+    def means(self, *weights):
+        return [self.trainer.optimizers[0].state[weight]["exp_avg"] for weight in weights]
+
+
+@replayed
+class ExchangesOptimizerState(Square):
+    def rearrange(self, *weights):
+        one, other = self.means(*weights)
+        one.data, other.data = other.data, one.data
+
+
+@replayed
+class TransposesOptimizerState(Square):
+    def rearrange(self, weight, _):
+        self.means(weight)[0].t_()
+
+
+@replayed
+class RearrangesGradients(Square):
+    def rearrange(self, weight, _):
+        weight.grad.t_()
+
+    def on_train_batch_start(self, batch, batch_idx):
+        self.seen += [self.net[0].weight.grad.tolist()] if batch_idx else []
+
+
 @replayed
 class EditsStepCount(Net):
     def on_train_batch_end(self, outputs, batch, batch_idx):

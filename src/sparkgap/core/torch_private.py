@@ -32,6 +32,9 @@ lazy_value: Callable[[Tensor], Tensor] = torch._from_functional_tensor
 version: Callable[[Tensor], int] = attrgetter("_version")
 """A number that rises when a tensor is changed in place."""
 
+BEFORE_ASSIGNING_DATA = "_has_compatible_shallow_copy_type"
+"""The one operator that `tensor.data = value` calls."""
+
 InferenceMode = torch._C._InferenceMode
 without_torch_functions = torch._C.DisableTorchFunction
 

@@ -120,8 +120,12 @@ class ReplayEngine(Engine):
     """Whether operators outside programs are gathered and compiled. Otherwise a step's program takes in all it can."""
     pieces_take_complex = True
     """Otherwise operations on complex tensors run between pieces, without being tried in one."""
-    place_of = staticmethod(torch_private.storage_id)
-    """A number that changes when a tensor is given other memory."""
+    place_probes: tuple[Callable[..., int], ...] = (
+        torch_private.storage_id,
+        Tensor.storage_offset,
+        Tensor.is_contiguous,
+    )
+    """One of them changes its answer when a part from `split` is given other memory, or is rearranged in its own."""
 
     @abstractmethod
     def rehearse(self, function: TensorFunction, inputs: Sequence[Tensor]) -> Rehearsal:

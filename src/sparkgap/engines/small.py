@@ -13,14 +13,14 @@ _MAX_TOTAL = 2**16
 """XLA's CPU backend would share each slice of a larger batch out among its threads, however short the slice is."""
 
 
-def batches(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
-    """Divide the small ones among batches of several, in their order."""
+def batches(tensors: Iterable[Tensor], most: int = _MAX_ELEMENTS, in_all: int = _MAX_TOTAL) -> list[list[Tensor]]:
+    """Divide the small ones among batches of several, in their order. Both limits count elements."""
     found: list[list[Tensor]] = []
-    total = _MAX_TOTAL
+    total = in_all
     for tensor in tensors:
-        if 0 < tensor.numel() <= _MAX_ELEMENTS:
+        if 0 < tensor.numel() <= most:
             total += tensor.numel()
-            if total > _MAX_TOTAL:
+            if total > in_all:
                 found.append([])
                 total = tensor.numel()
             found[-1].append(tensor)

@@ -46,6 +46,14 @@ def test_a_deeper_model_passes_no_more_arrays(monkeypatch):
     assert passed[0] == passed[1] < 8
 
 
+def test_a_packed_gradient_is_no_view_which_dynamo_would_be_slow_to_read():
+    class Looking(Thin):
+        def on_train_batch_end(self, *_):
+            self.seen.append([parameter.grad._is_view() for parameter in self.parameters()])
+
+    matches_cpu(Looking, "require", limit_val_batches=0, limit_train_batches=2)
+
+
 def clamp(net):
     net[1].weight.clamp_(-0.1, 0.1)
 

@@ -42,7 +42,7 @@ def _kernels_above_autograd() -> Iterator[None]:
 
 class JaxEngine(ReplayEngine):
     name = "jax"
-    place_of = staticmethod(Tensor.data_ptr)
+    place_probes = (Tensor.data_ptr, Tensor.is_contiguous)
 
     def __init__(self, where: Target) -> None:
         self.device, self._target = tensors.device(), where

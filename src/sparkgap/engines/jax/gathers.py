@@ -18,6 +18,10 @@ from sparkgap.engines import small
 from sparkgap.engines.jax import functions, target, tensors
 from sparkgap.engines.jax.arrays import Array
 
+_MAX_ELEMENTS, _MAX_TOTAL = 2**16, 2**20
+_MAX_BATCHES = 16
+"""So a device holds at most 64 MB of them in float32, however many a model has."""
+
 
 @contextmanager
 def whole_within(weights: Sequence[Tensor]) -> Iterator[None]:
@@ -26,7 +30,8 @@ def whole_within(weights: Sequence[Tensor]) -> Iterator[None]:
     for weight in weights:
         if _split_dimension(weight) is not None:
             kinds[weight.dtype].append(weight)
-    for batch in (batch for kind in kinds.values() for batch in small.batches(kind)):
+    batches = [batch for kind in kinds.values() for batch in small.batches(kind, _MAX_ELEMENTS, _MAX_TOTAL)]
+    for batch in batches[:_MAX_BATCHES]:
         copies = functions.apply(_gather, batch, dims=tuple(map(_split_dimension, batch)))
         for weight, whole in zip(batch, map(tensors.value_of, copies), strict=True):
             storage: Any = weight.untyped_storage()

@@ -17,7 +17,19 @@ from sparkgap.core import torch_private
 from sparkgap.core.environment import shared, trim_heap
 from sparkgap.engines.base import DeviceLost, Rehearsal, TensorFunction
 from sparkgap.engines.lazy import bounds, inference, recompute
-from sparkgap.engines.torch_xla import analysis, cache, copies, cuts, failures, keys, private, program, reads, seeds
+from sparkgap.engines.torch_xla import (
+    analysis,
+    cache,
+    copies,
+    cuts,
+    failures,
+    keys,
+    private,
+    program,
+    reads,
+    rearranging,
+    seeds,
+)
 from sparkgap.engines.torch_xla.kernels import install as kernels
 from sparkgap.engines.torch_xla.lazy import LazyDevice, detached
 
@@ -33,6 +45,7 @@ def _kernels(on_host: bool, on_mesh: bool) -> Iterator[None]:
             warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
             copies.separate_copies(library)
             reads.intercept_reads(library)
+            rearranging.count_rearrangements(library)
             bounds.check_indices(library, "AutogradXLA", torch_private.is_lazy)
         with private.graphs.around_cuts(cuts.guarded):
             yield
@@ -46,6 +59,7 @@ _following_manual_seed = shared(lambda: torch_private.on_manual_seed(seeds.resta
 
 class XLAEngine(LazyDevice):
     name = "torch_xla"
+    place_probes = (torch_private.storage_id, rearranging.count_of)
     pieces_take_complex = False  # Most need the host, and the cut after a failed attempt at `stft` ends the process.
 
     def __init__(self, index: int) -> None:

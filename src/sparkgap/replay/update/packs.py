@@ -19,8 +19,8 @@ class Pack:
     def __init__(self, flat: Tensor, shapes: Sequence[torch.Size], engine: ReplayEngine) -> None:
         self.flat = flat
         self.views = list(flat.unbind()) if flat.is_cpu else engine.split(flat, shapes)
-        self._place = Tensor.data_ptr if flat.is_cpu else engine.place_of
-        self._places = list(map(self._place, self.views))
+        self._probes = (Tensor.data_ptr,) if flat.is_cpu else engine.place_probes
+        self._places = self._find_places()
         self._holders = self._count_holders()
 
     def adopt(self, tensors: Sequence[Tensor]) -> None:
@@ -30,7 +30,7 @@ class Pack:
         self.views = list(tensors)
 
     def holds(self, tensors: Sequence[object]) -> bool:
-        """Whether these are still the views, none replaced or given other data."""
+        """Whether these are still the views, none replaced, rearranged or given other data."""
         return len(tensors) == len(self.views) and all(map(operator.is_, tensors, self.views)) and self._is_intact()
 
     def is_reusable(self) -> bool:
@@ -43,7 +43,10 @@ class Pack:
             torch_private.swap_contents(view, view.clone())
 
     def _is_intact(self) -> bool:
-        return list(map(self._place, self.views)) == self._places
+        return self._find_places() == self._places
+
+    def _find_places(self) -> list[list[int]]:
+        return [list(map(probe, self.views)) for probe in self._probes]
 
     def _count_holders(self) -> tuple[int, int, int]:
         in_python = sum(map(sys.getrefcount, self.views))
