@@ -120,12 +120,12 @@ class ReplayEngine(Engine):
     """Whether operators outside programs are gathered and compiled. Otherwise a step's program takes in all it can."""
     pieces_take_complex = True
     """Otherwise operations on complex tensors run between pieces, without being tried in one."""
-    place_probes: tuple[Callable[..., int], ...] = (
+    place_probes: tuple[Any, ...] = (
         torch_private.storage_id,
         Tensor.storage_offset,
         Tensor.is_contiguous,
     )
-    """One of them changes its answer when a part from `split` is given other memory, or is rearranged in its own."""
+    """Functions of a part from `split`. One's answer changes when the part gets other memory, or is rearranged."""
 
     @abstractmethod
     def rehearse(self, function: TensorFunction, inputs: Sequence[Tensor]) -> Rehearsal:

@@ -45,7 +45,7 @@ class Pack:
     def _is_intact(self) -> bool:
         return self._find_places() == self._places
 
-    def _find_places(self) -> list[list[int]]:
+    def _find_places(self) -> list[list[object]]:
         return [list(map(probe, self.views)) for probe in self._probes]
 
     def _count_holders(self) -> tuple[int, int, int]:
