@@ -13,13 +13,7 @@ from sparkgap.engines.jax import target
 from sparkgap.engines.jax.arrays import Array
 from sparkgap.engines.jax.lowerings.reductions import total
 from sparkgap.engines.jax.lowerings.table import each_of, is_floating, lowering, pulled_back
-
-_MAX_GROWTH = 2.5
-"""The size of the patches, over that of the input or the result. Beyond it, copying them costs more than it saves."""
-_MAX_PATCH_ELEMENTS = 2**20
-"""Larger patches leave the processor's cache."""
-_MAX_KERNEL = 5
-"""The graph, and so the time to compile it, grows with the kernel."""
+from sparkgap.engines.lazy import unfolding
 
 
 def _plain(x: Array, weight: Array, stride: Any, padding: Any, dilation: Any, groups: int) -> Array:
@@ -29,10 +23,8 @@ def _plain(x: Array, weight: Array, stride: Any, padding: Any, dilation: Any, gr
     filters = jnp.moveaxis(weight, (0, 1), (-1, -2))
     convolve = partial(lax.conv_general_dilated, x, filters, stride, pairs, None, dilation, names, groups)
     shape = jax.eval_shape(convolve).shape
-    patches = math.prod(shape[:-1]) * math.prod(weight.shape[1:])
-    is_small = patches <= max(weight.size, min(_MAX_PATCH_ELEMENTS, _MAX_GROWTH * max(x.size, math.prod(shape))))
-    is_usual = groups == 1 and set(dilation) == {1} and max(weight.shape[2:]) <= _MAX_KERNEL
-    if not (target.current.is_plain_cpu and is_small and is_usual and x.dtype == np.float32):
+    is_usual = groups == 1 and set(dilation) == {1} and x.dtype == np.float32
+    if not (target.current.is_plain_cpu and is_usual and unfolding.pays(x.size, weight.shape, math.prod(shape[:-1]))):
         return convolve()
     # The CPU backend's own convolutions are slow with a stride, with few channels, or with fewer positions than those.
     x = jnp.pad(x, [(0, 0), *pairs, (0, 0)])

@@ -3,19 +3,13 @@
 These kernels run below autograd and functionalization, so they use the operators that copy in place of views.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-_MAX_GROWTH = 2.5
-"""The size of the patches, over that of the input or the result. Beyond it, copying them costs more than it saves."""
-_MAX_PATCH_ELEMENTS = 2**20
-"""Larger patches leave the processor's cache."""
-_MAX_KERNEL = 5
-"""The graph, and so the time to compile it, grows with the kernel."""
+from sparkgap.engines.lazy import unfolding
 
 
 class _Axis(NamedTuple):
@@ -98,10 +92,8 @@ def _axes(
     if not is_plain or {x.dtype, weight.dtype} != {torch.float32} or not (x.numel() and weight.numel()):
         return None
     height, width = (_Axis(i + 1, x.shape[i + 2], weight.shape[i + 2], stride[i], padding[i]) for i in range(2))
-    positions = len(x) * height.windows * width.windows
-    most = max(weight.numel(), min(_MAX_PATCH_ELEMENTS, _MAX_GROWTH * max(x.numel(), positions * len(weight))))
-    fits = all(axis.stride <= axis.kernel <= _MAX_KERNEL for axis in (height, width))
-    return (height, width) if fits and positions * math.prod(weight.shape[1:]) <= most else None
+    pays = unfolding.pays(x.numel(), weight.shape, len(x) * height.windows * width.windows)
+    return (height, width) if pays and all(axis.stride <= axis.kernel for axis in (height, width)) else None
 
 
 def _patches(x: Tensor, axes: tuple[_Axis, _Axis]) -> Tensor:
