@@ -5,6 +5,8 @@ import torch
 from harness import Counts, Net, Operators, assert_same, fit, loader, matches_cpu
 from torch import nn, optim
 
+from sparkgap.replay.update.packs import Pack
+
 pytestmark = pytest.mark.xla
 
 DECAY = {"weight_decay": 0.1, "maximize": True}
@@ -161,3 +163,11 @@ def test_any_optimizers_update_is_compiled_once(make):
     assert (run.steps, run.report.notes, run.warnings) == ((12, 0), [], [])
     assert sum(counts.per_step("compiles")[-5:]) == 0
     assert not operators.names & {"sqrt", "addcdiv_", "abs", "_foreach_mul_"}
+
+
+def test_a_pack_holds_adopted_state_that_was_assigned_data_before(runtime):
+    flat, *state = runtime.upload([torch.zeros(8), torch.zeros(4), torch.zeros(4)])
+    state[0].data = state[0].clone()
+    pack = Pack(flat, [each.shape for each in state], runtime)
+    pack.adopt(state)
+    assert pack.holds(state)

@@ -28,6 +28,7 @@ class Pack:
         for tensor, view in zip(tensors, self.views, strict=True):
             torch_private.swap_contents(tensor, view)
         self.views = list(tensors)
+        self._places = self._find_places()
 
     def holds(self, tensors: Sequence[object]) -> bool:
         """Whether these are still the views, none replaced, rearranged or given other data."""
