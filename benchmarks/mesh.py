@@ -7,7 +7,8 @@ from itertools import product
 os.environ["CPU_NUM_DEVICES"] = "4"
 
 import timing
-from speed import LOSS_TOLERANCE, Target
+from speed import LOSS_TOLERANCE
+from timing import Entry, Target
 
 STEPS, RUNS = 40, 3
 
@@ -17,15 +18,13 @@ def main() -> int:
     print("|---|---|--:|--:|--:|")
     targets = []
     for name, sharding in product(("deep", "gpt"), ("data", "fsdp")):
-        ours, peer = timing.take_turns(
-            (f"mesh-{sharding}", f"mesh-jax-{sharding}"), f"mesh-{name}", STEPS, RUNS
-        ).values()
+        entries = {each: Entry(f"{each}-{sharding}", f"mesh-{name}") for each in ("mesh", "mesh-jax")}
+        ours, peer = timing.take_turns(entries, STEPS, RUNS).values()
+        gap = abs(ours.losses[-1] - peer.losses[-1])
         print(f"| {name} | {sharding} | {ours.step_ms:.1f} | {peer.step_ms:.1f} | {ours.state_share:.2f} |", flush=True)
         targets += [
-            Target(f"{name}, {sharding}: difference of final losses", abs(ours.loss - peer.loss), most=LOSS_TOLERANCE),
-            Target(
-                f"{name}, {sharding}: step time, over the hand-written loop's", ours.step_ms / peer.step_ms, most=1.3
-            ),
+            Target(f"{name}, {sharding}: difference of final losses", gap, most=LOSS_TOLERANCE),
+            Target(f"{name}, {sharding}: step time, over the hand-written loop's", ours.over(peer), most=1.3),
         ]
         if sharding == "fsdp":
             targets.append(Target(f"{name}, fsdp: share of the state on one device", ours.state_share, most=0.3))

@@ -1,7 +1,8 @@
 """Measure contenders, each in a process of its own.
 
-A run's figure is the median time of its steps, less those of the warm-up. The loss is read after every step, so queued
-work counts. The contenders take turns for several runs, so that a slow minute of the machine falls on all of them.
+The contenders train side by side and take turns, so that a slow second of the machine falls on all of them.
+A turn's figure is the median time of its steps, less those of the warm-up. The loss is read after every step, so queued
+work counts.
 """
 
 import compileall
@@ -23,22 +24,44 @@ from typing import Any, NamedTuple
 
 ROOT = Path(__file__).parents[1]
 TORCH_XLA_PEERS = ("stock", "openxla", "hand-written")
-WARM_UP = 8
+VENDORS = ("hpu", "torch_tpu")
+TURN, WARM_UP = 20, 8
+"""In steps. Each turn warms up, since the other contenders have had the processor's caches."""
+
+
+class Entry(NamedTuple):
+    contender: str
+    workload: str
+    source: Path | None = None
+    """Another folder to import sparkgap from."""
 
 
 class Figures(NamedTuple):
-    step_ms: float
-    host_ms: float
-    """The processor time of the thread that runs the loop, which leaves out its waits for the device."""
+    turns_ms: list[float]
+    """The time per step in each turn."""
+    host_turns_ms: list[float]
+    """The same for the processor time of the thread that runs the loop, which leaves out its waits for the device."""
     first_step_s: float
     """From the start of training in a new process, with the libraries imported and the model built."""
     tenth_step_s: float
     end_s: float
     """From the last step until the contender returns."""
     peak_mb: float
-    loss: float
+    losses: list[float]
     state_share: float
     """The part of the parameters and the optimizer's state that one device holds."""
+
+    @property
+    def step_ms(self) -> float:
+        return statistics.median(self.turns_ms)
+
+    @property
+    def host_ms(self) -> float:
+        return statistics.median(self.host_turns_ms)
+
+    def over(self, other: "Figures") -> float:
+        """The time per step, over the other's."""
+        return ratio(self.turns_ms, other.turns_ms)
 
 
 class Target(NamedTuple):
@@ -61,7 +84,16 @@ def median_step(times: Sequence[float]) -> float:
     return statistics.median(end - begin for begin, end in pairwise(times[WARM_UP - 1 :]))
 
 
-def run_once(contender: str, name: str, steps: int) -> Figures:
+def ratio(turns: Sequence[float], others: Sequence[float]) -> float:
+    """Each turn is compared with the other contender's of the same round."""
+    return statistics.median(one / other for one, other in zip(turns, others, strict=True))
+
+
+def _by_turn(times: Sequence[float]) -> list[float]:
+    return [1000 * median_step(times[start : start + TURN]) for start in range(0, len(times), TURN)]
+
+
+def _train(contender: str, name: str, steps: int, pause: Callable[[], None]) -> Figures:
     import contenders  # The libraries are those of this process's environment.
     import workloads
 
@@ -69,6 +101,8 @@ def run_once(contender: str, name: str, steps: int) -> Figures:
         import torch_xla_peers as contenders
     elif "jax" in contender:
         import jax_peer as contenders
+    elif contender in VENDORS:
+        import vendor_contenders as contenders
     gc.collect()  # The last run's model is in a cycle with its Trainer.
     workload, losses, times, host_times = workloads.make(name, steps), [], [], []
 
@@ -76,31 +110,36 @@ def run_once(contender: str, name: str, steps: int) -> Figures:
         losses.append(loss.item())
         times.append(time.perf_counter())
         host_times.append(time.thread_time())
+        if len(times) % TURN == 0 and len(times) < steps:
+            pause()
 
     start = time.perf_counter()
     share = contenders.CONTENDERS[contender](workload, tick)
     seconds = times[0] - start, times[9] - start, time.perf_counter() - times[-1]
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    # ResNet magnifies rounding. By its last step, the CPU's own loss varies by 0.002 with the number of threads.
-    loss = losses[2 if name == "resnet18" else -1]
-    return Figures(1000 * median_step(times), 1000 * median_step(host_times), *seconds, peak, loss, share or 1.0)
+    return Figures(_by_turn(times), _by_turn(host_times), *seconds, peak, losses, share or 1.0)
 
 
 @contextmanager
-def _process(contender: str, source: Path | None, cache: str | None = None) -> Iterator[Callable[[str, int], Figures]]:
-    """It runs in the environment of its engine, by default with an empty cache of compiled programs."""
+def _process(entry: Entry, steps: int, cache: str | None = None) -> Iterator[Callable[[], Figures | None]]:
+    """Gives a function that has the entry take a turn, and returns the figures after a run's last.
+
+    It runs in the environment of its engine, by default with an empty cache of compiled programs.
+    """
+    contender, workload, source = entry
     is_old = source is not None and not (source / "sparkgap" / "engines" / "jax").exists()
     on_torch_xla = is_old or contender in (*TORCH_XLA_PEERS, "sparkgap-torch_xla")
     python = Path(f"{sys.prefix}-xla", "bin", "python") if on_torch_xla else sys.executable
     source = source or ROOT / "src"
     compileall.compile_dir(source, quiet=1)  # As pip has done for the peers' libraries.
-    command = [python, __file__, "sparkgap" if "@" in contender else contender, source]
+    command = [python, __file__, contender, workload, str(steps), source]
 
-    def run(workload: str, steps: int) -> Figures:
-        print(workload, steps, file=child.stdin, flush=True)
+    def take_turn() -> Figures | None:
+        print(file=child.stdin, flush=True)
         if not (answer := child.stdout.readline()):
             raise RuntimeError(f"{contender} has failed on {workload}, with the error above.")
-        return Figures(*json.loads(answer))
+        figures = json.loads(answer)
+        return figures and Figures(*figures)
 
     with tempfile.TemporaryDirectory() as empty:
         hub = os.environ.get("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")))
@@ -108,36 +147,40 @@ def _process(contender: str, source: Path | None, cache: str | None = None) -> I
         with subprocess.Popen(
             command, env=variables, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
         ) as child:
-            yield run
+            yield take_turn
 
 
-def _serve(contender: str, source: str) -> None:
+def _serve(contender: str, workload: str, steps: str, source: str) -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    for workload, steps in map(str.split, sys.stdin):
-        figures = run_once(contender, workload, int(steps))
+
+    def answer(figures: Figures | None = None) -> None:
+        """Wait for the next turn."""
+        print(json.dumps(figures), file=answers, flush=True)
+        if not sys.stdin.readline():
+            sys.exit()
+
+    sys.stdin.readline()
+    while True:
+        figures = _train(contender, workload, int(steps), answer)
         for key, module in list(sys.modules.items()):
             if key.partition(".")[0] == "sparkgap" and not Path(module.__file__).is_relative_to(source):
                 raise RuntimeError(f"{contender} imported {module.__file__}, which is not in {source}.")
-        print(json.dumps(figures), file=answers, flush=True)
+        answer(figures)
 
 
-def take_turns(
-    names: Sequence[str], workload: str, steps: int, runs: int, sources: Mapping[str, Path] | None = None
-) -> dict[str, Figures]:
-    """The times per step are those of the median run. The other figures are of the first.
-
-    A name in `sources` stands for sparkgap as it is in that folder.
-    """
+def take_turns(entries: Mapping[str, Entry], steps: int, runs: int, cache: str | None = None) -> dict[str, Figures]:
+    """The turns are those of all runs. The other figures are of the first."""
     with ExitStack() as stack:
-        runners = {name: stack.enter_context(_process(name, (sources or {}).get(name))) for name in names}
-        rounds = [{name: run(workload, steps) for name, run in runners.items()} for _ in range(runs)]
+        turns = {name: stack.enter_context(_process(entry, steps, cache)) for name, entry in entries.items()}
+        rounds = [{name: turn() for name, turn in turns.items()} for _ in range(runs * math.ceil(steps / TURN))]
+    by_run = {name: [figures[name] for figures in rounds if figures[name]] for name in entries}
     return {
-        name: rounds[0][name]._replace(
-            step_ms=statistics.median(figures[name].step_ms for figures in rounds),
-            host_ms=statistics.median(figures[name].host_ms for figures in rounds),
+        name: each[0]._replace(
+            turns_ms=[ms for run in each for ms in run.turns_ms],
+            host_turns_ms=[ms for run in each for ms in run.host_turns_ms],
         )
-        for name in names
+        for name, each in by_run.items()
     }
 
 
@@ -146,7 +189,7 @@ def with_median_starts(figures: dict[str, Figures], workload: str, runs: int) ->
     starts = {name: [first] for name, first in figures.items()}
     for _ in range(runs - 1):
         for name in figures:
-            starts[name] += take_turns([name], workload, steps=12, runs=1).values()
+            starts[name].append(_start(Entry(name, workload)))
     return {
         name: figures[name]._replace(
             first_step_s=statistics.median(start.first_step_s for start in starts[name]),
@@ -158,12 +201,13 @@ def with_median_starts(figures: dict[str, Figures], workload: str, runs: int) ->
 
 def warm_share(workload: str) -> float:
     """The time to the tenth step in a process that finds an earlier one's programs on disk, over that one's time."""
-    seconds = []
     with tempfile.TemporaryDirectory() as cache:
-        for _ in range(2):
-            with _process("sparkgap", None, cache) as run:
-                seconds.append(run(workload, 12).tenth_step_s)
-    return seconds[1] / seconds[0]
+        cold, warm = (_start(Entry("sparkgap", workload), cache) for _ in range(2))
+    return warm.tenth_step_s / cold.tenth_step_s
+
+
+def _start(entry: Entry, cache: str | None = None) -> Figures:
+    return take_turns({"only": entry}, steps=12, runs=1, cache=cache)["only"]
 
 
 if __name__ == "__main__":
