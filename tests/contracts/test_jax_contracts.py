@@ -1,10 +1,13 @@
 """The private names of JAX, and those of torch that add a device, which the JAX engine uses."""
 
 import copy
+import math
 import pickle
 
 import pytest
 import torch
+
+from sparkgap.core import torch_device
 
 pytestmark = [pytest.mark.xla, pytest.mark.engine("jax")]
 
@@ -37,6 +40,21 @@ def test_a_storage_keeps_its_value_as_long_as_a_view_lives(runtime):
     view = (torch.arange(4.0).to(runtime.device) * 2)[2:]
     assert view.untyped_storage() is view.detach().untyped_storage()
     assert view.tolist() == [4, 6]
+
+
+@pytest.mark.parametrize("can_swap", [True, False])
+@pytest.mark.parametrize(
+    ("shape", "stride"), [((), ()), ((2, 3), (3, 1)), ((2, 3), (1, 2)), ((3, 0), (1, 1)), ((1, 4), (1, 1))]
+)
+def test_a_tensor_without_data_has_its_layout_and_an_address_of_its_own(runtime, monkeypatch, can_swap, shape, stride):
+    if not can_swap:
+        monkeypatch.setattr(torch_device, "_swap_memory", None)
+    size = 2 * math.prod(shape)
+    one, other = (torch_device.tensor_without_data(runtime.device, size, torch.int16, shape, stride) for _ in range(2))
+    storage = one.untyped_storage()
+    assert (one.device, one.dtype, one.shape, one.stride()) == (runtime.device, torch.int16, shape, stride)
+    assert (storage.device, storage.nbytes(), storage.resizable()) == (runtime.device, size, False)
+    assert 0 < storage.data_ptr() < other.untyped_storage().data_ptr() - size
 
 
 @pytest.mark.parametrize("device", ["cpu", "jax"])

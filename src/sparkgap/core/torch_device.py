@@ -1,7 +1,7 @@
 """The private names with which a device is added to torch from Python. They need torch 2.10 or newer."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,6 +15,8 @@ _UNNAMED = "privateuseone"
 _UNMAPPED, _used = 2**61, 0
 _C: Any = torch._C
 _set = torch_operators.on_cpu_kernel(torch.ops.aten.set_.source_Storage_storage_offset)
+_swap_memory = getattr(UntypedStorage, "_swap_data_ptr_", None)
+"""It goes past the dispatcher, and so is much faster than `_set`. Older versions of torch lack it."""
 
 
 def taken_by() -> str | None:
@@ -31,15 +33,21 @@ def add(name: str, module: Any) -> None:
     registration._privateuse1_backend_name = _UNNAMED
 
 
-def storage_without_data(device: torch.device, size: int) -> UntypedStorage:
-    """Libraries tell tied weights by `data_ptr()`, so each has its own address, at which no memory can be mapped."""
+def tensor_without_data(
+    device: torch.device, size: int, dtype: torch.dtype, shape: tuple[int, ...], stride: tuple[int, ...]
+) -> Tensor:
+    """Its storage has `size` bytes, and an address at which no memory can be mapped.
+
+    Each address is new, since libraries tell tied weights by `data_ptr()`.
+    """
     global _used
     address, _used = _UNMAPPED + _used, (_used + (size | 63) + 1) % _UNMAPPED
-    return _C._construct_storage_from_data_pointer(address, device, size)
-
-
-def tensor_on(storage: UntypedStorage, dtype: torch.dtype, shape: Sequence[int], stride: Sequence[int]) -> Tensor:
-    return _set(_C._acc.create_empty_tensor((), dtype), storage, 0, shape, stride)
+    storage = _C._construct_storage_from_data_pointer(address, device, size)
+    tensor = _C._acc.create_empty_tensor(shape, dtype)
+    if _swap_memory is None or tensor.stride() != stride:
+        return _set(tensor, storage, 0, shape, stride)
+    _swap_memory(tensor.untyped_storage(), storage)
+    return tensor
 
 
 def route_raw_access(is_own: Callable[[Any], bool], clone: Callable[[UntypedStorage], UntypedStorage]) -> None:

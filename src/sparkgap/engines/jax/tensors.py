@@ -63,14 +63,10 @@ def device() -> torch.device:
     return torch.device(NAME, 0)
 
 
-def new_storage(value: Value) -> Any:
-    storage: Any = torch_device.storage_without_data(device(), value.form.nbytes)
-    storage.value = value
-    return storage
-
-
 def new(value: Value, layout: Layout) -> Tensor:
-    return torch_device.tensor_on(new_storage(value), *layout)
+    tensor: Any = torch_device.tensor_without_data(device(), value.form.nbytes, *layout)
+    tensor.untyped_storage().value = value
+    return tensor
 
 
 def value_of(tensor: Any) -> Value:
