@@ -5,7 +5,7 @@ import torch
 from harness import Counts, Net, Operators, assert_same, fit, loader, matches_cpu
 from torch import nn, optim
 
-from sparkgap.replay.update.packs import Pack
+from sparkgap.engines.packs import Pack
 
 pytestmark = pytest.mark.xla
 
@@ -163,6 +163,21 @@ def test_any_optimizers_update_is_compiled_once(make):
     assert (run.steps, run.report.notes, run.warnings) == ((12, 0), [], [])
     assert sum(counts.per_step("compiles")[-5:]) == 0
     assert not operators.names & {"sqrt", "addcdiv_", "abs", "_foreach_mul_"}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda _: None, torch.Tensor.neg_, torch.Tensor.t_, lambda view: setattr(view, "data", view.flip(0))],
+    ids=["none", "values", "order", "data"],
+)
+def test_a_download_of_packed_views_has_their_present_values(runtime, change):
+    values, shapes = torch.arange(11.0), [torch.Size([2]), torch.Size([3, 3])]
+    flat, other = runtime.upload([values, torch.ones(2)])
+    pack, expected = Pack(flat, shapes, runtime), values[2:].view(3, 3).clone()
+    change(pack.views[1])
+    change(expected)
+    copies = runtime.download([pack.views[1], other, pack.views[0], pack.views[0][1:]])
+    assert [copy.tolist() for copy in copies] == [expected.tolist(), [1, 1], [0, 1], [1]]
 
 
 def test_a_pack_holds_adopted_state_that_was_assigned_data_before(runtime):

@@ -79,6 +79,23 @@ def test_small_parameters_fill_several_packs_of_which_one_may_dissolve():
     assert memories[4:] == [2, 2, 33, 33]  # The first pack has 16 layers.
 
 
+def test_packed_state_and_gradients_reach_a_checkpoint_and_the_host_without_a_program():
+    class Saving(Net):
+        def on_train_end(self):
+            marks.append(Counts.now())
+            self.trainer.save_checkpoint("last.ckpt")
+
+    marks = []
+    run = fit(Saving, limit_train_batches=3)
+    assert [Counts.now()[name] - marks[0][name] for name in ("compiles", "executions")] == [0, 0]
+    saved = torch.load("last.ckpt")["optimizer_states"][0]["state"]
+    grads = [parameter.grad for parameter in run.module.parameters()]
+    expected = fit(Saving, "cpu", limit_train_batches=3)
+    assert_same(saved, expected.trainer.optimizers[0].state_dict()["state"], 2e-5)
+    assert_same(grads, [parameter.grad for parameter in expected.module.parameters()], 2e-5)
+    assert all(each.untyped_storage().nbytes() == each.nbytes for each in (*grads, saved[0]["exp_avg"]))
+
+
 def test_weights_are_updated_in_the_buffers_that_they_had(engine):
     class Watched(Net):
         def build(self):  # Buffers of one size can be mixed up, which costs a copy of each.

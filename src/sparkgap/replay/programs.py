@@ -16,11 +16,11 @@ from torch.autograd.graph import increment_version
 from sparkgap.core import locations, torch_private
 from sparkgap.engines import traces
 from sparkgap.engines.base import HostRoundTrip, Rehearsal, ReplayEngine, TensorFunction, Uncompilable
+from sparkgap.engines.packs import Pack
 from sparkgap.replay.capture.graph import StepGraph, needs_host
 from sparkgap.replay.capture.recorder import Recording
 from sparkgap.replay.update.clipping import Clipping, clip_and_update
 from sparkgap.replay.update.gathering import Update
-from sparkgap.replay.update.packs import Pack
 from sparkgap.replay.update.rules import Layout, apply_update
 from sparkgap.report.record import Fallback, Unreplayable
 from sparkgap.report.watch import Watch

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from sparkgap.core import torch_private
 from sparkgap.core.environment import shared, trim_heap
+from sparkgap.engines import packs
 from sparkgap.engines.base import DeviceLost, Rehearsal, TensorFunction
 from sparkgap.engines.lazy import bounds, inference, recompute
 from sparkgap.engines.torch_xla import (
@@ -127,7 +128,7 @@ class XLAEngine(LazyDevice):
         if self._is_host and sum(tensor.nbytes for tensor in tensors) > _LARGE_BYTES:
             # What the CPU backend has freed stays in its own threads' heaps, so a model that moves would count twice.
             trim_heap()
-        return reads.download(detached(tensors))
+        return packs.download(detached(tensors), reads.download)
 
     def download_later(self, tensors: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
         """A read of any of them, until the next call, fetches them all."""

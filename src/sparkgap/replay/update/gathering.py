@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from sparkgap.core import torch_private
 from sparkgap.engines import small
 from sparkgap.engines.base import ReplayEngine
-from sparkgap.replay.update.packs import Pack
+from sparkgap.engines.packs import Pack
 from sparkgap.replay.update.rules import Clock, Group, Layout, Rule
 from sparkgap.report.record import Unreplayable
 
