@@ -7,6 +7,8 @@ from harness import Counts, assert_same, loader, marked_line
 from models import CNN
 from plugins.test_fabric import on_xla  # noqa: F401
 from torch.nn import functional as F
+from torchmetrics import MeanMetric
+from torchmetrics.classification import MulticlassAccuracy
 
 from sparkgap.fabric import replay
 from sparkgap.plugins.fabric.steps import FabricSteps
@@ -140,6 +142,56 @@ def test_a_step_is_one_program(on_xla, name):  # noqa: F811
         step(batch, 0)
     after = Counts.now()
     assert [after[name] - before[name] for name in ("compiles", "executions", "downloads")] == [0, 5, 0]
+
+
+class Measuring(Loop):
+    """Notes after each step how many steps have yet to feed the metric."""
+
+    def __init__(self, fabric):
+        super().__init__(fabric)
+        self.accuracy, self.mean = fabric.to_device([MulticlassAccuracy(4), MeanMetric()])
+        self.state, self.lags = vars(self.accuracy), []
+
+    def run(self, name, batches):
+        step, outputs = replay(getattr(self, name)), []
+        for index, batch in enumerate(self.fabric.setup_dataloaders(loader(batches))):
+            outputs.append(step(batch, index))
+            self.lags.append(index + 1 - self.state["_update_count"])
+            if index == 1:
+                self.seen.append(self.accuracy.compute())
+        self.report = step.report()
+        self.fabric.strategy.teardown()
+        assert self.state["_update_count"] == batches and type(self.accuracy) is MulticlassAccuracy
+        return outputs, self.seen, self.accuracy.tp, self.mean.mean_value
+
+    def feeding(self, batch, index):
+        self.measured(batch, index)
+
+    def measured(self, batch, index):
+        accuracy = self.accuracy(self.model(batch[0]), batch[1])
+        self.mean.update(self.zero_first(batch, index))
+        return accuracy
+
+    def keeping(self, batch, index):
+        self.seen.append(self.measured(batch, index))
+
+    def averaging(self, batch, index):
+        self.mean.update(self.measured(batch, index))
+
+    def logging(self, batch, index):
+        self.feeding(batch, index)
+        self.fabric.log("labels", batch[1].sum())
+
+
+@pytest.mark.parametrize(
+    ("name", "lag"), [("feeding", 1), ("measured", 0), ("keeping", 0), ("averaging", 0), ("logging", 0)]
+)
+@pytest.mark.engine("jax", "torch_xla")
+def test_metrics_wait_for_the_next_batch_unless_the_step_needs_values(on_xla, name, lag):  # noqa: F811
+    expected = Measuring(L.Fabric(accelerator="cpu")).run(name, 4)
+    loop = Measuring(on_xla())
+    assert_same(loop.run(name, 4), expected, 1e-4)
+    assert (loop.lags, loop.report.replayed_steps, loop.report.fallbacks) == ([lag] * 4, 4, [])
 
 
 @pytest.mark.engine("jax", "torch_xla")

@@ -20,6 +20,10 @@ MAX_ELEMENTS = 2**20
 _CATCH_UP = "_sparkgap_catch_up"
 
 
+def is_metric(value: Any) -> bool:
+    return isinstance(value, Metric | MetricCollection)
+
+
 class HostMetrics:
     """A metric that has moved to the host still takes and gives device tensors when a hook or traced step uses it."""
 
@@ -29,11 +33,11 @@ class HostMetrics:
         self._originals: list[tuple[Metric, dict[str, Any]]] = []
         self._found: dict[int, list[Metric]] = {}
         self._depth = 0
-        self.waiting: list[Module] = []
+        self._waiting: list[Module] = []
 
     def takes(self, call: Call) -> bool:
         owner = call.owner
-        if not isinstance(owner, Metric | MetricCollection):
+        if not is_metric(owner):
             return False
         if id(owner) not in self._verdicts:
             size = sum(tensor.numel() for tensor in tensors_in((call.args, call.kwargs)))
@@ -76,11 +80,16 @@ class HostMetrics:
         for metric in metrics.values():
             vars(metric)[_CATCH_UP] = catch_up
             object.__setattr__(metric, "__class__", _waiting(type(metric)))  # type: ignore[arg-type]
-        self.waiting = list(metrics.values())
+        self._waiting = list(metrics.values())
+
+    def catch_up(self) -> None:
+        """Make the calls that are waiting. Dynamo must not meet such a metric, as its guards look at the class."""
+        if self._waiting:
+            _wake(self._waiting[0])()
 
     def resume(self) -> None:
-        while self.waiting:
-            _wake(self.waiting.pop())
+        while self._waiting:
+            _wake(self._waiting.pop())
 
     def release(self) -> None:
         self.resume()

@@ -14,13 +14,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from sparkgap.core import locations
-from sparkgap.core.trees import tensors_in
+from sparkgap.core.trees import leaves, tensors_in
 from sparkgap.engines import traces
 from sparkgap.replay.capture import effects, shapes
 from sparkgap.replay.capture.effects import Call
 from sparkgap.replay.capture.policy import Policy
 from sparkgap.replay.capture.recorder import Recorder, Recording
 from sparkgap.replay.churn import Churn
+from sparkgap.replay.metrics import is_metric
 from sparkgap.replay.pieces.runner import Pieces
 from sparkgap.replay.programs import Objective, Outcome, Programs
 from sparkgap.replay.session import Session
@@ -80,6 +81,7 @@ class Step:
 
     def run(self, args: Sequence[Any], kwargs: dict[str, Any], plain_step: Callable[[], Any]) -> Any:
         """Ctrl-C waits from here on, until the caller releases `session.interrupt`."""
+        self._session.metrics.catch_up()
         batch = tensors_in((args, kwargs))
         key = shapes.signature(batch)
         self._watch.settle_between_steps()
@@ -169,6 +171,21 @@ class Step:
         if any(call.result is not None for call in calls):
             recording.result = effects.resolve(recording.result, self._engine)
         return recording.result
+
+    def _for_later(
+        self, calls: list[Call], beside: Tensor | None = None, catch_up: Callable[[], None] | None = None
+    ) -> Callable[[], None]:
+        """Return a function that makes calls on the host. A use of a metric in them first calls that, or `catch_up`."""
+        given = leaves([beside, *((call.owner, call.args, call.kwargs) for call in calls)], is_metric)
+        remote = [each for each in given if isinstance(each, Tensor) and not each.is_cpu]
+        fetch, metrics = self._engine.download_later(remote), self._session.metrics
+
+        def perform() -> None:
+            metrics.resume()
+            self._perform(Recording(calls=calls), dict(zip(map(id, remote), fetch(), strict=True)))
+
+        metrics.postpone(filter(is_metric, given), catch_up or perform)
+        return perform
 
     def _trace_recording(self, recording: Recording) -> Any:
         pieces = self._pieces()

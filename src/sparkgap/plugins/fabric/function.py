@@ -9,10 +9,12 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from sparkgap.core.trees import leaves
 from sparkgap.replay.capture import effects
 from sparkgap.replay.capture.effects import Call
 from sparkgap.replay.capture.policy import Policy, StandIn
 from sparkgap.replay.capture.recorder import Recording
+from sparkgap.replay.metrics import is_metric
 from sparkgap.replay.programs import Objective, Outcome
 from sparkgap.replay.session import Session
 from sparkgap.replay.step import Intent, Step
@@ -88,8 +90,9 @@ class LoopPolicy(Policy):
 class FunctionStep(Step):
     """Forward and backward are one program. Clipping and the update join them if those are the step's next calls."""
 
-    def __init__(self, session: Session, function: Callable[..., Any]) -> None:
-        self.function = function
+    def __init__(self, session: Session, function: Callable[..., Any], may_wait: bool) -> None:
+        """`may_wait` lets metric objects be fed after the step has returned."""
+        self.function, self._may_wait = function, may_wait
         super().__init__(session, self, "function", LoopPolicy())
         self._outcome: Outcome | None = None
         self._first_clipping: Clipping | None = None
@@ -157,7 +160,26 @@ class FunctionStep(Step):
 
     def _finish(self, recording: Recording, outcome: Outcome) -> Any:
         self._outcome = outcome
-        return super()._finish(recording, outcome)
+        if not self._metrics_can_wait(recording):
+            return super()._finish(recording, outcome)
+        late = [call for call in recording.calls if is_metric(call.owner)]
+        recording.calls = [call for call in recording.calls if not is_metric(call.owner)]
+        result = super()._finish(recording, outcome)
+        self._for_later(late)
+        return result
+
+    def _metrics_can_wait(self, recording: Recording) -> bool:
+        """Whether they alone would have the host wait for the device, and the step makes no use of their results."""
+        calls = recording.calls
+        fed = [call for call in calls if is_metric(call.owner)]
+        if not fed or not self._may_wait or not all(map(self._runs_on_host, fed)):
+            return False
+        if sum(map(self._runs_on_host, calls)) > len(fed):
+            return False
+        results = {id(call.result) for call in fed if call.result is not None}
+        kept = leaves((recording.result, [(call.args, call.kwargs) for call in calls]), is_metric)
+        given = leaves([(call.args, call.kwargs) for call in fed])
+        return results.isdisjoint(map(id, kept)) and effects.Later not in map(type, given)
 
     def _make(self, call: Call, on_host: bool) -> Any:
         outcome = self._outcome

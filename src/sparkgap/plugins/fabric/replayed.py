@@ -35,7 +35,7 @@ class ReplayedStep(Generic[_P, _T]):
         if steps is None or steps.is_in_step:
             return self._function(*args, **kwargs)
         if self._step is None or steps is not self._steps:
-            self._steps, self._step = steps, FunctionStep(steps.session, self._function)
+            self._steps, self._step = steps, FunctionStep(steps.session, self._function, steps.is_one_host)
         with steps.whole_step():
             return self._step(*args, **kwargs)
 

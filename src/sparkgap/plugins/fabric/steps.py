@@ -21,8 +21,10 @@ class FabricSteps:
     _active: ClassVar["WeakKeyDictionary[FabricSteps, None]"] = WeakKeyDictionary()
     """In the order of their starts. Few loops call `teardown`, and their models must not stay alive for it."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, is_one_host: bool) -> None:
         self.session = session
+        self.is_one_host = is_one_host
+        """Several have to read the device in one order, which the loop's own calls could upset if a read waited."""
         self.is_in_step = False
         """Whether a function from `replay` is running, which marks the ends of its step by itself."""
         self._engine = session.engine
@@ -51,6 +53,7 @@ class FabricSteps:
 
     def release(self) -> None:
         del self._active[self]
+        self.session.metrics.catch_up()
 
     @contextmanager
     def whole_step(self) -> Iterator[None]:
@@ -117,4 +120,5 @@ def _forward(steps: "weakref.ref[FabricSteps]", call: Callable[..., Any], /, *ar
     if owner is None or not owner.is_active or not owner.is_in_forward or torch.is_anomaly_enabled():
         return call(*args, **kwargs)
     assert owner.session.pieces
+    owner.session.metrics.catch_up()
     return owner.session.pieces.call(call, *args, **kwargs)

@@ -164,7 +164,8 @@ class LoopStrategy(DeviceStrategy, FabricStrategy):
         if self._steps is None and run.session:
             from .steps import FabricSteps
 
-            self._steps = FabricSteps(run.session)
+            hosts = self._topology.hosts
+            self._steps = FabricSteps(run.session, is_one_host=hosts is None or hosts.count == 1)
             run.cleanup.callback(self._steps.release)
             if run.session.reducer:
                 run.cleanup.enter_context(wrappers.blocking_sync_with(self, run.session.reducer.blocked))

@@ -24,8 +24,7 @@ from ..private import logged
 from .late_log import LateLog
 
 _LOGGING = ("log", "log_dict")
-_METRICS = (Metric, MetricCollection)
-_LOGGED = (Tensor, float, int, effects.Later, *_METRICS)
+_LOGGED = (Tensor, float, int, effects.Later, Metric, MetricCollection)
 
 
 def _log_later(name: str, owner: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -83,11 +82,6 @@ class ModuleStep(Step):
         finally:
             self.release()
 
-    def run(self, args: Sequence[Any], kwargs: dict[str, Any], plain_step: Callable[[], Any]) -> Any:
-        if self._session.metrics.waiting:  # Dynamo's guards look at their classes.
-            self._late_log.flush()
-        return super().run(args, kwargs, plain_step)
-
     def _finish(self, recording: Recording, outcome: Outcome) -> Any:
         self._watch.count("replayed", trains=False)
         self._perform_or_postpone(recording, None)
@@ -109,16 +103,7 @@ class ModuleStep(Step):
             return
         for call in appends:
             call.make()
-        given = leaves([loss, *((call.owner, call.args, call.kwargs) for call in others)], _is_metric)
-        remote = [each for each in given if isinstance(each, Tensor) and not each.is_cpu]
-        fetch, metrics = self._engine.download_later(remote), self._session.metrics
-
-        def perform() -> None:
-            metrics.resume()
-            self._perform(Recording(calls=others), dict(zip(map(id, remote), fetch(), strict=True)))
-
-        metrics.postpone(filter(_is_metric, given), self._late_log.flush)
-        self._late_log.postpone(perform)
+        self._late_log.postpone(self._for_later(others, loss, self._late_log.flush))
 
     def _can_wait(self, call: Call) -> bool:
         if not self._is_log(call):
@@ -192,10 +177,6 @@ def _for_log(value: Any) -> Any:
     if isinstance(value, Number):  # Lightning would put it on the module's device.
         return torch.tensor(value, dtype=torch.promote_types(torch.get_default_dtype(), torch.float32), device="cpu")
     return value.detach().clone() if isinstance(value, Tensor) and value.is_cpu else value
-
-
-def _is_metric(value: Any) -> bool:
-    return isinstance(value, _METRICS)
 
 
 def _has_stock(module: LightningModule, name: str) -> bool:
