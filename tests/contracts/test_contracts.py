@@ -57,6 +57,17 @@ class TestTorch:
         schedule.step()
         assert schedule.last_epoch == 1
 
+    def test_clipping_by_norm_calls_two_halves_that_keep_their_public_names(self):
+        weight, calls = torch.zeros(1, requires_grad=True), []
+        weight.grad = torch.ones(1)
+        with torch_private.replacing_halves_of_clipping(
+            lambda *args: calls.append(args) or 7, lambda *args: calls.append(args)
+        ):
+            assert torch.nn.utils.clip_grad_norm_(weight, 0.5, 3) == 7
+            torch.nn.utils.clip_grads_with_norm_(weight, 0.5, torch.nn.utils.get_total_norm([weight.grad]))
+        assert calls == [([weight.grad], 3, False, None), ([weight], 0.5, 7, None)]
+        assert weight.grad.item() == pytest.approx(0.5, abs=1e-5)
+
     def test_manual_seed_is_reported_only_within_the_block(self):
         seeds = []
         with torch_private.on_manual_seed(seeds.append):

@@ -69,6 +69,11 @@ def replacing_inference_mode(block: Callable[[bool], Any]) -> AbstractContextMan
     return mock.patch.object(torch._C, "_InferenceMode", block)
 
 
+def replacing_halves_of_clipping(norm: Callable[..., Any], scale: Callable[..., Any]) -> AbstractContextManager[Any]:
+    """Have `clip_grad_norm_`, however it was imported, call these for `get_total_norm` and `clip_grads_with_norm_`."""
+    return mock.patch.multiple(torch.nn.utils.clip_grad, _get_total_norm=norm, _clip_grads_with_norm_=scale)
+
+
 def swap_contents(tensor: Tensor, other: Tensor) -> None:
     """Give `tensor` the data of `other`, on any device. Its identity, attributes and hooks stay."""
     hooks, late_hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks

@@ -31,12 +31,15 @@ class Run:
         if not isinstance(self.engine, ReplayEngine):
             cleanup.enter_context(self.engine.activated())
             return
+        from sparkgap.replay.clipper import Clipper
         from sparkgap.replay.session import Session  # This loads Dynamo's private modules.
 
         watch = Watch(report, self.engine, FOLDERS, rank_zero_info)
         cleanup.enter_context(self.engine.activated(debug, watch.note_host_read))
         self.session = Session(self.engine, watch, replay, topology.averaging)
         cleanup.callback(self.session.release)
+        if self.session.pieces and self.engine.is_lazy:
+            cleanup.enter_context(Clipper(self.engine, watch).installed())
         cleanup.callback(watch.update)
 
     @contextmanager

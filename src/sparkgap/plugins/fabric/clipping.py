@@ -4,10 +4,11 @@ import inspect
 from typing import Any
 
 from torch import Tensor
-from torch.nn.utils import clip_grad_norm_, clip_grad_value_
+from torch.nn.utils.clip_grad import clip_grad_norm_, clip_grad_value_
 from torch.optim import Optimizer
 
 from sparkgap.replay.capture.effects import Call
+from sparkgap.replay.clipper import clip_by_value
 from sparkgap.replay.update.clipping import Clipping
 from sparkgap.replay.updater import parameters_of
 
@@ -18,7 +19,7 @@ _OF_STRATEGY = ("clip_gradients_norm", "clip_gradients_value")
 
 
 def is_function(callee: Any) -> bool:
-    return callee is clip_grad_norm_ or callee is clip_grad_value_
+    return callee is clip_grad_norm_ or callee is clip_grad_value_ or callee is clip_by_value
 
 
 def is_clipping(call: Call) -> bool:

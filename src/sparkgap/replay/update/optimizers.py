@@ -19,7 +19,7 @@ from sparkgap.replay.update.gathering import Gatherer, Update
 from sparkgap.replay.update.rules import ROW, Clock, Group, Part, Rule
 from sparkgap.report.record import Unreplayable
 
-_DTYPES = {torch.float32, torch.bfloat16, torch.float16}
+DTYPES = {torch.float32, torch.bfloat16, torch.float16}
 _dtype, _is_cpu = attrgetter("dtype"), attrgetter("is_cpu")
 _RULES: dict[Any, type[Rule]] = {
     optim.Adadelta: elementwise.Adadelta,
@@ -123,8 +123,8 @@ class Planner:
 
 
 def _check_parameters(parameters: Sequence[Tensor]) -> None:
-    if not set(map(_dtype, parameters)) <= _DTYPES or any(map(_is_cpu, parameters)):
-        odd = next(parameter for parameter in parameters if parameter.dtype not in _DTYPES or parameter.is_cpu)
+    if not set(map(_dtype, parameters)) <= DTYPES or any(map(_is_cpu, parameters)):
+        odd = next(parameter for parameter in parameters if parameter.dtype not in DTYPES or parameter.is_cpu)
         raise Unreplayable(f"optimizes a {odd.dtype} parameter on {odd.device}")
     if len(set(map(torch_private.storage_id, parameters))) < len(parameters):
         raise Unreplayable("optimizes parameters that share memory")
