@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import lightning as L
 import pytest
 import torch
-from harness import Evaluated, Net, assert_same, fit, loader, trainer
+from harness import Evaluated, InPieces, Net, assert_same, fit, loader, trainer
 from torchmetrics import MeanMetric
 
 import sparkgap.fabric
@@ -70,6 +70,16 @@ def test_a_deleted_model_is_freed(train, module, replay):
     del model
     gc.collect()
     assert [reference() for reference in references] == [None] * len(references)
+
+
+@pytest.mark.parametrize("hooks", [[], [InPieces()]], ids=["whole", "pieces"])
+def test_a_run_leaves_no_tensor_on_the_device(engine, hooks):
+    def count_after_a_run():
+        fit(Net, callbacks=lambda: hooks, limit_train_batches=2)
+        gc.collect()
+        return sum(type(each) is torch.Tensor and each.device.type == engine.device_type for each in gc.get_objects())
+
+    assert count_after_a_run() >= count_after_a_run()
 
 
 @pytest.mark.parametrize("second", [lambda: with_trainer(Net), with_fabric], ids=["trainer", "fabric"])

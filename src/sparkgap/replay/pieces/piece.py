@@ -214,13 +214,7 @@ class _Variant:
         for index in self._wanted:
             tensors[index].requires_grad_()
         versions = list(map(version, tensors))
-        packed: list[tuple[Tensor, int]] = []
-
-        def pack(tensor: Tensor) -> Tensor:
-            packed.append((tensor, version(tensor)))
-            return tensor.detach()
-
-        with saved_tensors_hooks(pack, _itself):
+        with _noting_saved() as packed:
             outputs = self._call(tensors)
         if any(version(tensor) != before for tensor, before in packed):
             raise Unreplayable("changes a tensor in place that the backward pass may need")
@@ -352,6 +346,22 @@ def _compiling(shop: Shop) -> Iterator[None]:
         raise
     except RuntimeError as error:
         raise Unreplayable.by_compiler(error) from error
+
+
+@contextmanager
+def _noting_saved() -> Iterator[list[tuple[Tensor, int]]]:
+    """Lists what autograd saves in the block, with its version at that time."""
+    noted: list[tuple[Tensor, int]] = []
+
+    def pack(tensor: Tensor) -> Tensor:
+        noted.append((tensor, version(tensor)))
+        return tensor.detach()
+
+    try:
+        with saved_tensors_hooks(pack, _itself):
+            yield noted
+    finally:
+        noted = []  # The tensors hold the hook through their records, in a circle that Python's collector cannot see.
 
 
 def _itself(tensor: Tensor) -> Tensor:
