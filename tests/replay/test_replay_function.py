@@ -1,9 +1,12 @@
 """`sparkgap.fabric.replay`, with Fabric and with plain PyTorch."""
 
+from functools import partial
+
 import lightning as L
 import pytest
 import torch
 from harness import Counts, assert_same, loader, marked_line
+from lightning.fabric.loggers import CSVLogger
 from models import CNN
 from plugins.test_fabric import on_xla  # noqa: F401
 from torch.nn import functional as F
@@ -12,6 +15,7 @@ from torchmetrics.classification import MulticlassAccuracy
 
 from sparkgap.fabric import replay
 from sparkgap.plugins.fabric.steps import FabricSteps
+from sparkgap.replay.programs import Programs
 
 pytestmark = pytest.mark.xla
 
@@ -142,6 +146,38 @@ def test_a_step_is_one_program(on_xla, name):  # noqa: F811
         step(batch, 0)
     after = Counts.now()
     assert [after[name] - before[name] for name in ("compiles", "executions", "downloads")] == [0, 5, 0]
+
+
+@pytest.mark.engine("jax", "torch_xla")
+def test_logged_scalars_are_one_result_and_reach_the_logger_call_by_call(on_xla, monkeypatch):  # noqa: F811
+    class Rows(CSVLogger):
+        def log_metrics(self, metrics, step=None):
+            self.rows.append((metrics, step))
+
+    class Logging(Loop):
+        def logging(self, batch, index):
+            loss = self.zero_first(batch, index)
+            self.fabric.log_dict({"a": loss, "b": 2 * loss}, step=index)
+            self.fabric.log("a", 3 * loss)
+            self.fabric.log("c", 4 * loss, step=index + 1)
+            other.log("d", 5 * loss)
+
+    def journey(make):
+        loggers = [Rows("logs"), Rows("logs")]
+        for logger in loggers:
+            logger.rows = []
+        other._loggers = loggers[1:]
+        loop = Logging(make(loggers=loggers[0]))
+        loop.run("logging", 5)
+        return [logger.rows for logger in loggers], loop.report
+
+    other, slots, launch = L.Fabric(accelerator="cpu"), [], Programs.launch
+    monkeypatch.setattr(Programs, "launch", lambda *args: slots.append(len(args[1].slots)) or launch(*args))
+    expected, _ = journey(partial(L.Fabric, accelerator="cpu"))
+    rows, report = journey(on_xla)
+    assert_same(rows, expected, 1e-4)
+    assert ([len(each) for each in rows], report.replayed_steps) == ([15, 5], 5)
+    assert slots == [3] * 5  # The loss, and a vector for each Fabric.
 
 
 class Measuring(Loop):

@@ -30,7 +30,8 @@ _OUTSIDE = "Do that before or after the call of the step function."
 _OF_FABRIC: dict[str, StandIn] = {
     "backward": effects.store_later,
     "clip_gradients": effects.measure_later,
-    **dict.fromkeys(("log", "log_dict", "print"), effects.tell_later),
+    "print": effects.tell_later,
+    **dict.fromkeys(("log", "log_dict"), effects.log_later),
 }
 
 
@@ -120,7 +121,8 @@ class FunctionStep(Step):
         return wrappers.unwrapped_optimizer(call.owner) if is_step else None
 
     def _runs_on_host(self, call: Call) -> bool:
-        return (isinstance(call.owner, Fabric) and call.name in ("log", "log_dict")) or super()._runs_on_host(call)
+        is_log = isinstance(call.owner, Fabric) and call.name in ("log", "log_dict", effects.COLUMN)
+        return is_log or super()._runs_on_host(call)
 
     def _intent(self, recording: Recording) -> Intent:
         calls = recording.calls
@@ -182,6 +184,8 @@ class FunctionStep(Step):
         return results.isdisjoint(map(id, kept)) and effects.Later not in map(type, given)
 
     def _make(self, call: Call, on_host: bool) -> Any:
+        if call.name == effects.COLUMN:
+            return effects.log_column(call.owner, *call.args)
         outcome = self._outcome
         if outcome is None:  # The recording was traced after all.
             return super()._make(call, on_host)

@@ -27,25 +27,6 @@ _LOGGING = ("log", "log_dict")
 _LOGGED = (Tensor, float, int, effects.Later, Metric, MetricCollection)
 
 
-def _log_later(name: str, owner: Any, /, *args: Any, **kwargs: Any) -> None:
-    """Dynamo traces this in place of `self.log` and `self.log_dict`."""
-    values = []
-    if name == "log" and len(args) == 2:
-        values = [args]
-    elif name == "log_dict" and len(args) == 1 and type(args[0]) is dict:
-        values = list(args[0].items())
-    is_plain = all([isinstance(option, (str, int, type(None))) for option in kwargs.values()])  # noqa: C419
-    if values and is_plain and all([_is_device_scalar(pair[1]) for pair in values]):  # noqa: C419
-        for key, value in values:
-            effects.scalar_later(owner, (key, kwargs), value)
-    else:
-        effects.tell_later(name, owner, *args, **kwargs)
-
-
-def _is_device_scalar(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.dim() == 0 and value.dtype == torch.float32 and not value.is_cpu
-
-
 class _ModulePolicy(Policy):
     def __init__(self, module: LightningModule) -> None:
         self._module = module
@@ -53,7 +34,7 @@ class _ModulePolicy(Policy):
     def attribute(self, owner: Any, name: str) -> StandIn | None:
         # The user's own `log` belongs to the step, so it must run in place.
         if owner is self._module and name in _LOGGING and _has_stock(owner, "log") and _has_stock(owner, name):
-            return _log_later
+            return effects.log_later
         if isinstance(owner, Trainer) and name in ("callback_metrics", "logged_metrics", "progress_bar_metrics"):
             raise Unreplayable(
                 "reads values that self.log has stored", remedy="Read them in a hook such as on_train_batch_start."

@@ -5,6 +5,7 @@ Dynamo traces the `*_later` functions in place of the calls that a `Policy` name
 
 import operator
 from collections.abc import Callable, Sequence
+from itertools import islice
 from types import GeneratorType
 from typing import Any, NamedTuple, NoReturn
 
@@ -88,21 +89,52 @@ def measure_later(name: str, owner: Any, /, *args: Any, **kwargs: Any) -> Later:
 
 
 class Column:
-    """Notes on scalars that travel as one vector. As a program's result, each would cost more than logging it does."""
+    """Logged scalars that travel as one vector. As a program's result, each would cost more than logging it does."""
 
     def __init__(self) -> None:
-        self.notes: list[Any] = []
+        self.notes: list[tuple[str, dict[str, Any]]] = []
+        """The name and the options of each."""
+        self.calls: list[tuple[str, int]] = []
+        """The method of each call, and how many of them it has logged."""
         self.scalars: list[Tensor] = []
 
 
-def scalar_later(owner: Any, note: Any, scalar: Tensor) -> None:
-    """Consecutive calls become one with the name `COLUMN`. Its arguments are a `Column`, and the vector in a list."""
-    if not _columns or _pending[-1][1] != COLUMN:
+def log_later(name: str, owner: Any, /, *args: Any, **kwargs: Any) -> None:
+    """For `log` and `log_dict`.
+
+    Consecutive calls on scalars become one with the name `COLUMN`, of a `Column` and the vector in a list.
+    """
+    values = []
+    if name == "log" and len(args) == 2:
+        values = [args]
+    elif name == "log_dict" and len(args) == 1 and type(args[0]) is dict:
+        values = list(args[0].items())
+    is_plain = all([isinstance(option, (str, int, type(None))) for option in kwargs.values()])  # noqa: C419
+    if not values or not is_plain or not all([_is_device_scalar(pair[1]) for pair in values]):  # noqa: C419
+        return tell_later(name, owner, *args, **kwargs)
+    if not _columns or _pending[-1][1] != COLUMN or _pending[-1][0] is not owner:
         _columns.append((Column(), []))
         _pending.append((owner, COLUMN, _columns[-1], {}, None))
     column = _columns[-1][0]
-    column.notes.append(note)
-    column.scalars.append(scalar.detach().clone())
+    column.calls.append((name, len(values)))
+    for key, scalar in values:
+        column.notes.append((key, kwargs))
+        column.scalars.append(scalar.detach().clone())
+    return None
+
+
+def _is_device_scalar(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dim() == 0 and value.dtype == torch.float32 and not value.is_cpu
+
+
+def log_column(owner: Any, column: Column, vector: list[Tensor]) -> None:
+    """Make the calls as they were written."""
+    scalars: Any = torch.unbind_copy(*vector)  # type: ignore[func-returns-value,arg-type]
+    entries = zip(column.notes, scalars, strict=True)
+    for name, count in column.calls:
+        notes, logged = zip(*islice(entries, count), strict=True)
+        values = {key: scalar for (key, _), scalar in zip(notes, logged, strict=True)}
+        getattr(owner, name)(*(values.popitem() if name == "log" else [values]), **notes[0][1])
 
 
 def stack_columns() -> None:
