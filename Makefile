@@ -12,7 +12,7 @@ LIBRARY_NAMES := darts lightly peft pytorch-forecasting scvi-tools segmentation-
 NO_METADATA := TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=none
 PARALLEL := -n 2 --dist loadgroup
 
-.PHONY: demo test test-mesh test-pieces test-vendors test-torch test-torchvision test-libraries test-operators test-tpu-compiler lint bench
+.PHONY: demo test test-mesh test-pieces test-examples test-vendors test-torch test-torchvision test-libraries test-operators test-tpu-compiler lint bench
 
 demo: $(JAX)/installed
 	$(JAX)/bin/sparkgap demo
@@ -28,13 +28,17 @@ test:
 	@echo 'Left out: the tests that need libtpu, the TPU compiler. `make test-tpu-compiler` installs it and runs them.'
 endif
 
-# What no engine affects runs once. torch_xla takes long over the footguns in pieces, which have a target of their own.
+# What no engine affects runs once. torch_xla takes long over the tests named here, which have targets of their own.
 PIECES := test_same_result_when_forced_into_pieces
+EXAMPLES := test_the_example_learns or test_demo_learns
 suite-in-%: %/installed
-	$(NO_METADATA) $*/bin/pytest $(PARALLEL) $(if $(filter $(XLA),$*),-m 'xla or contract' -k 'not $(PIECES)')
+	$(NO_METADATA) $*/bin/pytest $(PARALLEL) $(if $(filter $(XLA),$*),-m 'xla or contract' -k 'not ($(PIECES) or $(EXAMPLES))')
 
 test-pieces: $(XLA)/installed
 	$(NO_METADATA) $(XLA)/bin/pytest -n 2 tests/replay/test_footguns.py -k $(PIECES)
+
+test-examples: $(XLA)/installed
+	$(NO_METADATA) $(XLA)/bin/pytest -n 2 -k '$(EXAMPLES)'
 
 mesh-in-%: %/installed
 	$(NO_METADATA) $*/bin/pytest -q tests/mesh --mesh
@@ -43,14 +47,15 @@ mesh-in-%: %/installed
 REPLAY_SUITES := $(addprefix tests/,replay/test_footguns.py replay/test_reach.py replay/test_replay_function.py \
 	plugins/test_parity.py plugins/test_fabric.py)
 SLICE := conformance or test_replayed and (Keeps or ModeSwitch) or either_path and Global or really_rounded
+# Gaudi gets the long jobs. TorchTPU gets the doctor's test, which has short ones.
+LONG_JOBS := test_replay_under_ddp or test_fsdp_has
+DOCTOR := test_devices_and_doctor
 # Gaudi's software also comes with torch 2.9, which the other environment has.
-ON_OLD_TORCH := test_one_device or test_ddp or test_fsdp or test_replay_has or one_launch
+ON_OLD_TORCH := test_one_device or test_ddp or test_replay_has or one_launch
 hpu-in-%: %/installed
 	$(NO_METADATA) $*/bin/pytest -q tests/conformance $(REPLAY_SUITES) --device hpu \
-		-k '$(if $(filter $(XLA),$*),$(ON_OLD_TORCH),$(SLICE))'
+		-k '$(if $(filter $(XLA),$*),$(ON_OLD_TORCH),($(SLICE)) and not $(DOCTOR))'
 
-# The long jobs run for Gaudi. For TorchTPU, the doctor's test has short ones.
-LONG_JOBS := test_replay_under_ddp or test_fsdp_has
 torch_tpu-in-%: %/installed
 	$(NO_METADATA) $*/bin/pytest -q tests/conformance $(REPLAY_SUITES) --device torch_tpu -k '($(SLICE)) and not ($(LONG_JOBS))'
 
@@ -58,6 +63,7 @@ test-vendors: $(ONE)/installed
 	$(NO_METADATA) $(ONE)/bin/pytest -n 2 $(REPLAY_SUITES) --device hpu $(ARGS)
 	$(NO_METADATA) $(ONE)/bin/pytest -n 2 $(REPLAY_SUITES) --device torch_tpu $(ARGS)
 	$(NO_METADATA) $(ONE)/bin/pytest tests/conformance/test_jobs.py --device torch_tpu -k '$(LONG_JOBS)'
+	$(NO_METADATA) $(ONE)/bin/pytest tests/conformance --device hpu -k '$(DOCTOR) or test_fsdp_has'
 
 test-mesh: mesh-in-$(ONE)
 

@@ -38,6 +38,7 @@ def describe(pinning):
     surface = {}
     for device in ("xla", *FAMILIES):  # A process can load only one device.
         folders = [os.environ.get("PYTHONPATH"), *([STAND_INS / f"for_{device}", STAND_INS] * (device in FAMILIES))]
+        folders.append(STAND_INS.parent)  # Its sitecustomize.py shortens the start.
         environment["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, folders)))
         command = [sys.executable, __file__, device, *["pinning"] * pinning]
         for section, entries in json.loads(subprocess.check_output(command, env=environment)).items():
