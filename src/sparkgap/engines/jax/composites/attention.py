@@ -19,6 +19,7 @@ from sparkgap.engines.jax import functions, target
 from sparkgap.engines.jax.arrays import Array
 from sparkgap.engines.jax.lowerings.normalisation import safe_softmax
 from sparkgap.engines.jax.lowerings.products import product
+from sparkgap.engines.jax.lowerings.random import chances
 
 _SHORT = 2**20
 """The scores of one head that may be kept whole."""
@@ -96,7 +97,7 @@ def _long(q: Array, k: Array, v: Array, *others: Array, scale: float, is_causal:
         weights = safe_softmax(scores, -1)
         if dropout:
             key = jax.random.fold_in(functions.key(others[-1]), start)
-            weights = weights * (jax.random.uniform(key, weights.shape, np.float32) >= dropout) / (1 - dropout)
+            weights = weights * (chances(key, weights.shape) >= dropout) / (1 - dropout)
         return product(weights.astype(v.dtype), v).astype(q.dtype)
 
     # The last block ends with the last query, and so may overlap the one before.

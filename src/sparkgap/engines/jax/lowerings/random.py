@@ -1,5 +1,6 @@
 """Operators that draw. Each gets a key of its own, whose seed is an input of the program."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,25 @@ def _floating(x: Array) -> Any:
     if not is_floating(x):
         raise NotImplementedError
     return _real(x)
+
+
+def chances(key: Array, shape: tuple[int, ...]) -> Array:
+    """Uniform numbers in [0, 1) for a mask: each position, scrambled once with each half of the key.
+
+    JAX's generators take about ten times the arithmetic, which would make dropout cost as much as the layers around it.
+    """
+    if math.prod(shape) >= 2**32:
+        return random.uniform(key, shape, np.float32)
+    first, second = random.key_data(key)
+    bits = _scrambled(_scrambled(lax.iota(np.uint32, math.prod(shape)).reshape(shape) + first) ^ second)
+    return (bits >> 8).astype(np.int32).astype(np.float32) * np.float32(2**-24)
+
+
+def _scrambled(bits: Array) -> Array:
+    """A permutation of the 32-bit numbers, with the constants of MurmurHash3's last stage."""
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        bits = (bits ^ (bits >> shift)) * np.uint32(factor)
+    return bits ^ (bits >> 16)
 
 
 def _is_probability(x: Any, p: Any = 0.5, *_: Any) -> bool:
@@ -48,14 +68,14 @@ def _normal_of(key: Array, shape: Any, mean: Array, std: Array) -> Array:
 
 @lowering("bernoulli", draws=True, lifts=True, accepts=_is_probability)
 def _bernoulli(key: Array, x: Array, p: Array = None) -> Array:
-    return random.uniform(key, x.shape, np.float32) < (x if p is None else p)
+    return chances(key, x.shape) < (x if p is None else p)
 
 
 @lowering("native_dropout", casts="wide", draws=True, lifts=True, accepts=_is_probability)
 def _dropout(key: Array, x: Array, p: Array, training: bool | None) -> tuple[Array, Array]:
     if training is False:
         return x, True
-    kept = random.uniform(key, x.shape, np.float32) >= p
+    kept = chances(key, x.shape) >= p
     return x * kept * jnp.where(p == 1, 0, 1 / (1 - jnp.asarray(p))).astype(_floating(x)), kept
 
 
