@@ -1,6 +1,6 @@
 """Record a function of tensors once, as one plan: an operator's decomposition, a step or an update."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,8 +22,10 @@ class Captured(NamedTuple):
     mutated: list[int]
 
 
-def capture(function: TensorFunction, inputs: Sequence[Tensor]) -> Captured:
-    """The function runs on stand-ins, and spends no random numbers. Raises HostRoundTrip."""
+def capture(
+    function: TensorFunction, inputs: Sequence[Tensor], share: Callable[[Array], Array] | None = None
+) -> Captured:
+    """The function runs on stand-ins, and spends no random numbers. Raises HostRoundTrip. `share` is the tape's."""
     state = torch.get_rng_state()
     try:
         with tape.scratch() as scratch:
@@ -45,7 +47,7 @@ def capture(function: TensorFunction, inputs: Sequence[Tensor]) -> Captured:
 
     def evaluate(*arrays: Array) -> list[Array]:
         given = [*map(views.stored, arrays[:count], layouts), *map(jnp.asarray, constants)]
-        read = tape.evaluate(nodes, given, {**numbers, SEED: [arrays[count + position] for position in seeds]})
+        read = tape.evaluate(nodes, given, {**numbers, SEED: [arrays[count + position] for position in seeds]}, share)
         return [read(*result) for result in found]
 
     kinds = tuple(None if each is None else Layout.contiguous(each.dtype, each.shape) for each in results)

@@ -95,7 +95,8 @@ def _executable(work: Tape, live: list[Value], origins: list[int], donated: list
 def _function(nodes: Sequence[Any], kinds: list[str], results: Sequence[Any]) -> Callable[..., list[Array]]:
     def function(*arguments: Array) -> list[Array]:
         count = len(arguments) - len(kinds)
-        read = tape.evaluate(nodes, arguments[:count], dict(zip(kinds, arguments[count:], strict=True)))
+        numbers = dict(zip(kinds, arguments[count:], strict=True))
+        read = tape.evaluate(nodes, arguments[:count], numbers, target.current.shared)
         return [read(place, form.layout, 0) for place, form in results]
 
     return function

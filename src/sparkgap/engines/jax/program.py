@@ -54,7 +54,7 @@ class Program:
 
     def __init__(self, function: TensorFunction, inputs: Sequence[Tensor], keep: Collection[int]) -> None:
         self._checked = bounds.Carrying(function)
-        self._plan, self._mutated = capture(self._checked, inputs)
+        self._plan, self._mutated = capture(self._checked, inputs, target.current.shared)
         outputs = self._plan.results[len(self._mutated) :]
         self._count, self._outputs = len(outputs), [(place, layout) for place, layout in enumerate(outputs) if layout]
         self._keep = keep

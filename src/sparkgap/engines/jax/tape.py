@@ -2,11 +2,11 @@
 
 import functools
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import islice
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -141,9 +141,15 @@ def draw(count: int, generator: torch.Generator | None = None) -> list[int]:
 
 
 def evaluate(
-    nodes: Sequence[Any], inputs: Sequence[Array], numbers: Mapping[str, Sequence[Array]]
+    nodes: Sequence[Any],
+    inputs: Sequence[Array],
+    numbers: Mapping[str, Sequence[Array]],
+    share: Callable[[Array], Array] | None = None,
 ) -> Callable[[int, Layout, int], Array]:
-    """Trace the nodes with JAX. The function that is returned gives a view of the value at a place."""
+    """Trace the nodes with JAX. The function that is returned gives a view of the value at a place.
+
+    Each result that several nodes read passes through `share`.
+    """
     made: list[Array] = []
 
     @functools.cache
@@ -153,9 +159,12 @@ def evaluate(
         return views.read(made[place] if place >= 0 else inputs[~place], layout, offset)
 
     items, supplies = iter(nodes), {kind: iter(range(len(each))) for kind, each in numbers.items()}
-    for plan in items:
-        operands = [read(place, layout, offset) for layout in plan.operands for place, offset in [islice(items, 2)]]
-        made += plan.function(*operands, *(numbers[kind][next(supplies[kind])] for kind in plan.numbers))
+    calls = [(plan, [(next(items), layout, next(items)) for layout in plan.operands]) for plan in items]
+    readers = Counter(place for _, operands in calls for place in {operand[0] for operand in operands})
+    for plan, operands in calls:
+        given = [*starmap(read, operands), *(numbers[kind][next(supplies[kind])] for kind in plan.numbers)]
+        for result in plan.function(*given):
+            made.append(share(result) if share and readers[len(made)] > 1 else result)
     return read
 
 

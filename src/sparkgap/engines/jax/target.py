@@ -19,6 +19,8 @@ Shapes = Collection[tuple[int, ...]]
 _OPTIONS = {"xla_allow_excess_precision": False}
 # The first drops NaN in `max`, and so in relu and clipping. The second's fusions are slower than XLA's own loops.
 _CPU_OPTIONS = {"xla_cpu_enable_fast_min_max": False, "xla_cpu_experimental_ynn_fusion_type": ""}
+# This pass would take out the barriers of `Target.shared` before fusion.
+_PLAIN_CPU_OPTIONS = {"xla_disable_hlo_passes": "cse_barrier_expander"}
 
 
 class Target:
@@ -54,6 +56,13 @@ class Target:
     def constrained(self, array: Array, sharding: Any) -> Array:
         return array
 
+    def shared(self, array: Array) -> Array:
+        """For a result that several operators read.
+
+        The CPU backend would compute it again within each of them, and so too the chain of residuals that leads to it.
+        """
+        return jax.lax.optimization_barrier(array) if self.is_plain_cpu and array.size > 1 else array
+
     def staged(self, tensor: Tensor) -> Array:
         """What `put` or a launch takes for a host tensor, which is free to change afterwards."""
         return arrays.from_tensor(tensor)
@@ -85,9 +94,10 @@ class Target:
         `weights` has the shapes of those that a step trains, and is None for work that is traced.
         """
         given, wanted = self._shardings(forms, origins, results, weights)
+        options = _OPTIONS | (_CPU_OPTIONS if self.platform == "cpu" else {})
         with arrays.settings():
             lowered = traced(function, forms, given, wanted, donated).lower()
-            program = cache.compiled(lowered, self.devices, _OPTIONS | (_CPU_OPTIONS if self.platform == "cpu" else {}))
+            program = cache.compiled(lowered, self.devices, options | (_PLAIN_CPU_OPTIONS if self.is_plain_cpu else {}))
         shardings = [asked or self._plain(got) for asked, got in zip(wanted, program.output_shardings, strict=True)]
         strays = {i: sharding for i, sharding in enumerate(given) if sharding != forms[i].sharding}
         return Executable(self, program, strays, list(map(placed, results, shardings)))
