@@ -41,3 +41,53 @@ def test_a_convolution_with_fewer_positions_than_channels_is_a_product_on_the_cp
     result = F.conv2d(x.to(runtime.device), weight.to(runtime.device), padding=1)
     assert (" convolution(" in engine.text_of([result])) == (platform == "tpu")
     torch.testing.assert_close(result.cpu(), F.conv2d(x, weight, padding=1), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(18))
+def test_convolutions_with_groups_or_three_dimensions(same_on_both, seed):
+    rng, rank, is_transposed = random.Random(seed), seed % 3 + 1, seed % 2 == 1
+    groups, inputs, outputs = rng.choice([2, 3] if rank < 3 else [1, 1, 2]), rng.choice([1, 1, 2]), rng.choice([1, 2])
+    kernel = [rng.choice([1, 2, 3] if rank > 1 else [3, 60]) for _ in range(rank)]
+    options = {name: [rng.randint(1, 3) for _ in kernel] for name in ("stride", "dilation")}
+    options["padding"] = [rng.randrange(size) for size in kernel]
+    if is_transposed:
+        options["output_padding"] = list(map(rng.randrange, map(max, options["stride"], options["dilation"])))
+    sizes = [(size - 1) * step + rng.randint(1, 4) for size, step in zip(kernel, options["dilation"], strict=True)]
+    weight = [groups * inputs, outputs] if is_transposed else [groups * outputs, inputs]
+    convolve = getattr(F, f"conv{'_transpose' * is_transposed}{rank}d")
+    same_on_both(
+        lambda x, weight, bias: convolve(x, weight / 8, bias, groups=groups, **options),
+        *([2, groups * inputs, *sizes], [*weight, *kernel], [groups * outputs]),
+    )
+
+
+def test_a_depthwise_convolution_is_a_sum_on_the_cpu_alone(engine, runtime, platform):
+    x, weight = torch.randn(2, 8, 6, 6).bfloat16(), torch.randn(8, 1, 3, 3).bfloat16()
+    result = F.conv2d(x.to(runtime.device), weight.to(runtime.device), padding=1, groups=8)
+    assert (" convolution(" in engine.text_of([result])) == (platform == "tpu")
+    torch.testing.assert_close(result.cpu(), F.conv2d(x, weight, padding=1, groups=8))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("largest", [True, False])
+def test_the_largest_are_those_that_a_stable_sort_puts_first(runtime, platform, dtype, largest):
+    odd = torch.tensor([torch.nan, -torch.nan, torch.inf, -torch.inf, 0.0, -0.0, 1, -1, 2], dtype=dtype)
+    x = odd[torch.randint(len(odd), (12, 40), generator=torch.Generator().manual_seed(0))]
+    found, expected = x.to(runtime.device).topk(8, 0, largest), x.sort(dim=0, descending=largest, stable=True)
+    assert torch.equal(found.indices.cpu(), expected.indices[:8])
+    torch.testing.assert_close(found.values.cpu(), expected.values[:8], equal_nan=True)
+
+
+def test_a_chain_of_residuals_is_computed_once(runtime):
+    from sparkgap.engines.jax import cache
+
+    def additions(layers):
+        x, weight = torch.randn(8, 8).to(runtime.device), torch.randn(8, 8).to(runtime.device)
+        for _ in range(layers):
+            x = x + ((x * 0.5) @ weight)
+        cache._in_memory.clear()
+        x.cpu()
+        (program,) = cache._in_memory.values()
+        return program.as_text().count(" add(")
+
+    assert additions(12) == 12

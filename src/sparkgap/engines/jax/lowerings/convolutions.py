@@ -11,6 +11,7 @@ from jax import numpy as jnp
 
 from sparkgap.engines.jax import target
 from sparkgap.engines.jax.arrays import Array
+from sparkgap.engines.jax.lowerings import taps
 from sparkgap.engines.jax.lowerings.reductions import total
 from sparkgap.engines.jax.lowerings.table import each_of, is_floating, lowering, pulled_back
 from sparkgap.engines.lazy import unfolding
@@ -22,10 +23,16 @@ def _plain(x: Array, weight: Array, stride: Any, padding: Any, dilation: Any, gr
     names, pairs = (f"N{spatial}C", f"{spatial}IO", f"N{spatial}C"), [(each, each) for each in padding]
     filters = jnp.moveaxis(weight, (0, 1), (-1, -2))
     convolve = partial(lax.conv_general_dilated, x, filters, stride, pairs, None, dilation, names, groups)
-    shape = jax.eval_shape(convolve).shape
-    is_usual = groups == 1 and set(dilation) == {1} and x.dtype == np.float32
-    if not (target.current.is_plain_cpu and is_usual and unfolding.pays(x.size, weight.shape, math.prod(shape[:-1]))):
+    if not target.current.is_plain_cpu:
         return convolve()
+    if x.dtype.itemsize < 4:  # That backend has no narrower arithmetic.
+        return _plain(x.astype(np.float32), weight.astype(np.float32), stride, padding, dilation, groups).astype(
+            x.dtype
+        )
+    shape, is_usual = jax.eval_shape(convolve).shape, groups == 1 and set(dilation) == {1} and x.dtype == np.float32
+    if not (is_usual and unfolding.pays(x.size, weight.shape, math.prod(shape[:-1]))):
+        window = taps.Window(weight.shape[2:], tuple(stride), tuple(dilation))
+        return taps.convolve(x, filters, window, pairs, groups) if groups > 1 or len(spatial) == 3 else convolve()
     # The CPU backend's own convolutions are slow with a stride, with few channels, or with fewer positions than those.
     x = jnp.pad(x, [(0, 0), *pairs, (0, 0)])
     for dim in reversed(range(1, x.ndim - 1)):
@@ -83,7 +90,13 @@ def _convolution(shape: tuple[int, ...], x: Array, weight: Array, bias: Array, *
 @lowering("convolution_backward")
 def _convolution_backward(grad: Array, x: Array, weight: Array, _: Any, *options: Any) -> list[Array]:
     *options, wanted = options  # type: ignore[assignment]
-    of_x, of_weight = jax.vjp(lambda x, weight: _convolved(grad.shape, x, weight, *options), x, weight)[1](grad)
+    stride, padding, dilation, is_transposed, *others = options
+    if is_transposed:  # JAX would transpose it again, into a form that the CPU backend runs slowly.
+        plain, part = (stride, padding, dilation, False, *others), tuple(map(slice, x.shape))
+        of_x, pull = jax.vjp(lambda weight: _convolved(x.shape, grad, weight, *plain)[part], weight)
+        (of_weight,) = pull(x)
+    else:
+        of_x, of_weight = jax.vjp(lambda x, weight: _convolved(grad.shape, x, weight, *options), x, weight)[1](grad)
     rows = jnp.moveaxis(grad, 1, -1).astype(jnp.promote_types(grad.dtype, np.float32))
     grads = (of_x, of_weight, total(rows, range(x.ndim - 1)))
     return [each if is_wanted else None for each, is_wanted in zip(grads, wanted, strict=True)]

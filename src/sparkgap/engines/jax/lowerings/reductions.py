@@ -10,7 +10,7 @@ from jax import numpy as jnp
 
 from sparkgap.engines.jax import target
 from sparkgap.engines.jax.arrays import Array
-from sparkgap.engines.jax.lowerings.table import lowering, table
+from sparkgap.engines.jax.lowerings.table import is_floating, lowering, table
 
 # Above this many values, XLA's CPU backend combines them with a windowed reduction that it does not vectorise.
 _FEW_ROWS = 32
@@ -87,7 +87,12 @@ def _sort(x: Array, stable: bool | None, dim: int, descending: bool) -> tuple[Ar
 
 
 def _largest(x: Array, count: int, dim: int, largest: bool, is_sorted: bool) -> tuple[Array, Array]:
-    order = lax.slice_in_dim(jnp.argsort(x, dim, stable=True, descending=largest), 0, count, axis=dim)
+    if target.current.is_plain_cpu and is_floating(x) and x.dtype.itemsize <= 4:
+        # That backend's own selection sorts nothing, but tells NaNs and zeros apart by their signs.
+        keys = jnp.moveaxis(jnp.where(x != x, np.nan, jnp.where(x == 0, 0, x.astype(np.float32))), dim, -1)
+        order = jnp.moveaxis(lax.top_k(keys if largest else -keys, count)[1], -1, dim)
+    else:
+        order = lax.slice_in_dim(jnp.argsort(x, dim, stable=True, descending=largest), 0, count, axis=dim)
     return jnp.take_along_axis(x, order, dim), order
 
 
