@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import chain, repeat
 from operator import attrgetter, is_
 from typing import Any
@@ -23,8 +24,6 @@ _FIRST, _LATER = (1,), (2,)
 
 Gathered = tuple[Rule, int, Clock]
 """A part's rule, size and clock."""
-_States = dict[int, dict[str, Any]]
-"""By the parameter's `id`, since a tensor's own hash is a Python call."""
 
 
 @dataclass
@@ -40,6 +39,17 @@ class Update:
     counters: list[Tensor] = field(default_factory=list)
     scalars: list[tuple[Tensor, float]] = field(default_factory=list)
     """The rest of the state on the host, with its values after the step."""
+
+    def states_of(self, parameters: list[Tensor]) -> list[dict[str, Any]]:
+        return list(map(self._states.get, map(id, parameters), repeat({})))
+
+    def start_state(self, parameter: Tensor, state: dict[str, Tensor]) -> None:
+        self._states[id(parameter)] = self.new_state[parameter] = state
+
+    @cached_property
+    def _states(self) -> dict[int, dict[str, Any]]:
+        """By the parameter's `id`, since a tensor's own hash is a Python call."""
+        return dict(zip(map(id, self.optimizer.state), self.optimizer.state.values(), strict=True))
 
     def commit(self) -> None:
         """Do the bookkeeping of `optimizer.step`."""
@@ -98,20 +108,19 @@ class Gatherer:
         """Add these parameters of one group, and their state, to `update`. Raises Unreplayable."""
         key, group = (update.optimizer, index), update.optimizer.param_groups[index]
         if not rule.is_elementwise:
-            states = _states_by_id(update)
-            return [self._gather_singles(update, group, rule.suited_to(p), [p], states)[0] for p in parameters]
+            return [self._gather_singles(update, group, rule.suited_to(p), [p])[0] for p in parameters]
         if key not in self._divisions:
             self._divisions[key] = _Division(self._pack_group(update, group, rule, parameters))
-        division, states, parts = self._divisions[key], _states_by_id(update), []
+        division, parts = self._divisions[key], []
         if len(parameters) != len(division.parameters) or not all(map(is_, parameters, division.parameters)):
             division.divide(parameters)
         for packed in division.packs[:]:
-            if clock := _gather_pack(update, group, rule, packed, states):
+            if clock := _gather_pack(update, group, rule, packed):
                 parts.append((rule, len(packed.members), clock))
             else:
                 division.dissolve(packed)
                 division.divide(parameters)
-        return parts + self._gather_singles(update, group, rule, division.singles, states)
+        return parts + self._gather_singles(update, group, rule, division.singles)
 
     def _pack_group(self, update: Update, group: Group, rule: Rule, parameters: list[Tensor]) -> list[_Packed]:
         batches = small.batches(p for p in parameters if p.dtype == parameters[0].dtype and self._engine.is_whole(p))
@@ -119,7 +128,7 @@ class Gatherer:
 
     def _pack(self, update: Update, group: Group, rule: Rule, members: list[Tensor]) -> _Packed | None:
         dtype = members[0].dtype
-        states = [update.optimizer.state.get(member) or {} for member in members]
+        states = update.states_of(members)
         shapes = [member.shape for member in members]
         is_new = all(_is_new(rule, state) for state in states)
         if not is_new and not _are_regular(rule, members, _columns(states, _names(rule))):
@@ -138,20 +147,17 @@ class Gatherer:
             else:
                 (flat,) = self._engine.upload([torch.cat([value.flatten() for value in self._engine.download(old)])])
             pack = packed.state[name] = Pack(flat, shapes, self._engine)
-            if is_new:
-                for member, view in zip(members, pack.views, strict=True):
-                    update.new_state.setdefault(member, {})[name] = view
-            else:
+            if not is_new:
                 pack.adopt(old)
+        for position, member in enumerate(members) if is_new and packed.state else ():
+            update.start_state(member, {name: pack.views[position] for name, pack in packed.state.items()})
         return packed
 
-    def _gather_singles(
-        self, update: Update, group: Group, rule: Rule, parameters: list[Tensor], by_id: _States
-    ) -> list[Gathered]:
+    def _gather_singles(self, update: Update, group: Group, rule: Rule, parameters: list[Tensor]) -> list[Gathered]:
         update.parameters += parameters
         if not parameters or not rule.state_names:
             return [(rule, 1, _FIRST)] * len(parameters)
-        states, count = _states_of(parameters, by_id), len(rule.scalar_names)
+        states, count = update.states_of(parameters), len(rule.scalar_names)
         columns = _columns(states, _names(rule))
         if not _are_regular(rule, parameters, columns) or not all(map(_is_cpu, chain(*columns[:count]))):
             states = [self._readied(update, group, rule, *pair) for pair in zip(parameters, states, strict=True)]
@@ -173,7 +179,8 @@ class Gatherer:
     ) -> dict[str, Any]:
         if _is_new(rule, state):
             starts = rule.start_values(group, update.optimizer.defaults)
-            state = update.new_state[parameter] = self._new_state(rule, parameter, starts)
+            state = self._new_state(rule, parameter, starts)
+            update.start_state(parameter, state)
         elif not _are_regular(rule, [parameter], _columns([state], _names(rule))):
             raise Unreplayable("makes an optimizer whose state does not match its parameters")
         for name in rule.scalar_names:  # Loading moves them, and the count too for a fused or capturable optimizer.
@@ -191,27 +198,16 @@ class Gatherer:
         return state
 
 
-def _states_by_id(update: Update) -> _States:
-    states: _States = {}
-    for source in (update.optimizer.state, update.new_state):
-        states.update(zip(map(id, source), source.values(), strict=True))
-    return states
-
-
-def _states_of(parameters: list[Tensor], by_id: _States) -> list[dict[str, Any]]:
-    return list(map(by_id.get, map(id, parameters), repeat({})))
-
-
 def _columns(states: list[dict[str, Any]], names: Sequence[str]) -> list[list[Any]]:
     return [list(map(dict.get, states, repeat(name))) for name in names]
 
 
-def _gather_pack(update: Update, group: Group, rule: Rule, packed: _Packed, by_id: _States) -> Clock | None:
+def _gather_pack(update: Update, group: Group, rule: Rule, packed: _Packed) -> Clock | None:
     """Add a pack to `update` and return its clock, or None if the pack no longer applies."""
     names = _names(rule)
     if tuple(packed.state) != names or len(set(map(_dtype, packed.members))) > 1:
         return None
-    if names and not all(map(Pack.holds, packed.state.values(), _columns(_states_of(packed.members, by_id), names))):
+    if names and not all(map(Pack.holds, packed.state.values(), _columns(update.states_of(packed.members), names))):
         return None
     clock: Clock = _FIRST if update.new_state and packed.members[0] in update.new_state else _LATER
     if rule.scalar_names:
