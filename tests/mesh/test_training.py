@@ -5,7 +5,7 @@ import models
 import pytest
 import torch
 import torchmetrics
-from harness import Counts, Evaluated, Net, assert_same, fit, loader, trainer
+from harness import Counts, Evaluated, Net, Operators, assert_same, fit, loader, trainer
 from lightning.pytorch.callbacks import BasePredictionWriter, DeviceStatsMonitor, WeightAveraging
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from meshes import TENSOR_PARALLEL, Shares, matches_one_cpu, on_mesh, share, sized
@@ -34,6 +34,12 @@ FSDP = {"sharding": "fsdp"}
 def test_replayed_steps_have_the_result_of_one_cpu(model, options, flags):
     run = matches_one_cpu(model, {**options, "replay": "require"}, **flags)
     assert run.steps == (7 * flags.get("max_epochs", 1), 0)
+
+
+def test_clipping_after_accumulation_is_not_traced():
+    operators = Operators(from_batch=3)
+    on_mesh(models.MLP, FSDP, callbacks=lambda: [operators], accumulate_grad_batches=3, gradient_clip_val=0.5)
+    assert not operators.names & {"linalg_vector_norm", "_foreach_norm"}
 
 
 @pytest.mark.parametrize(("model", "options"), [(models.MLP, {"replay": False}), (models.GAN, {})])

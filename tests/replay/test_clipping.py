@@ -1,5 +1,7 @@
 """Clipping outside a step's own program."""
 
+import gc
+
 import lightning as L
 import pytest
 import torch
@@ -61,6 +63,18 @@ def test_torchs_own_clipping_is_not_traced_and_is_restored(module):
     run = matches_cpu(module, callbacks=lambda: [operators], limit_train_batches=6)
     assert (operators.names & TRACED, run.warnings, run.report.notes) == (set(), [], [])
     assert (vars(clip_grad), torch.nn.utils.clip_grad_value_) == before
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_a_run_that_nobody_ends_is_collected_quietly(runtime):
+    from sparkgap.replay.clipper import Clipper
+
+    before, cycle = torch.nn.utils.clip_grad_value_, [Clipper(runtime, None).installed()]
+    cycle.append(cycle)
+    cycle[0].__enter__()
+    del cycle
+    gc.collect()
+    assert torch.nn.utils.clip_grad_value_ is before
 
 
 def mixed(grads):

@@ -231,7 +231,8 @@ def test_metrics_wait_for_the_next_batch_unless_the_step_needs_values(on_xla, na
 
 
 @pytest.mark.engine("jax", "torch_xla")
-def test_plain_pytorch(engine):
+@pytest.mark.parametrize(("clipping", "limit"), [("clip_grad_norm_", 1.0), ("clip_grad_value_", 0.02)])
+def test_plain_pytorch(engine, clipping, limit):
     def journey(device):
         torch.manual_seed(0)
         model = CNN().net.to(device)
@@ -242,7 +243,7 @@ def test_plain_pytorch(engine):
             optimizer.zero_grad()
             loss = F.cross_entropy(model(x), y)
             loss.backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            getattr(torch.nn.utils, clipping)(model.parameters(), limit)
             optimizer.step()
             return loss
 

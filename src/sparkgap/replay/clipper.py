@@ -40,7 +40,7 @@ class Clipper:
             with _replaced():
                 yield
         finally:
-            del _active[self]
+            _active.pop(self, None)  # The collector has cleared the entry if it ends a Fabric that nobody closed.
             self._programs.release()
 
     def takes(self, grads: list[Tensor]) -> bool:
