@@ -23,6 +23,7 @@ MODELS = ("distilgpt2", "resnet18")
 PLAN = {
     **dict.fromkeys(NAMES, (CONTENDERS, 80)),
     **dict.fromkeys(MODELS, (PAIR, 20)),
+    **dict.fromkeys(("encoder", "mobile"), ((*PAIR, "cpu"), 20)),
     "manual-mlp": ((*PAIR, OTHER_ENGINE), 80),
     "manual-deep": ((*PAIR, OTHER_ENGINE), 40),
 }
