@@ -162,18 +162,17 @@ class FunctionStep(Step):
 
     def _finish(self, recording: Recording, outcome: Outcome) -> Any:
         self._outcome = outcome
-        if not self._metrics_can_wait(recording):
-            return super()._finish(recording, outcome)
         late = [call for call in recording.calls if is_metric(call.owner)]
+        if not self._can_wait(late, recording):
+            return super()._finish(recording, outcome)
         recording.calls = [call for call in recording.calls if not is_metric(call.owner)]
         result = super()._finish(recording, outcome)
         self._for_later(late)
         return result
 
-    def _metrics_can_wait(self, recording: Recording) -> bool:
-        """Whether they alone would have the host wait for the device, and the step makes no use of their results."""
+    def _can_wait(self, fed: list[Call], recording: Recording) -> bool:
+        """Whether only these calls of metrics would have the host wait, and the step makes no use of their results."""
         calls = recording.calls
-        fed = [call for call in calls if is_metric(call.owner)]
         if not fed or not self._may_wait or not all(map(self._runs_on_host, fed)):
             return False
         if sum(map(self._runs_on_host, calls)) > len(fed):
