@@ -3,6 +3,7 @@
 import inspect
 import os
 import signal
+import threading
 from collections import OrderedDict
 
 import lightning as L
@@ -140,6 +141,18 @@ class TestDynamo:
         with pytest.raises(Unreplayable, match="reads a tensor") as error:
             method.compile_and_run(Scaler(), "read", (torch.ones(1),), {})
         assert error.value.location == f"{__file__}:{inspect.getsourcelines(Scaler.read)[1] + 1}"
+
+    def test_a_with_block_that_stops_dynamo_is_named(self):
+        class Locking(nn.Module):
+            lock = threading.Lock()
+
+            def forward(self, x):
+                with self.lock:
+                    return x + 1
+
+        method = GuardedMethod(lambda graph, inputs: graph.forward, Policy(), ["x"])
+        with pytest.raises(Unreplayable, match="has a `with` block on a lock"):
+            method.compile_and_run(Locking(), "forward", (torch.ones(1),), {})
 
 
 class TestLightning:

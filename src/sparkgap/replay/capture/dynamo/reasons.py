@@ -47,6 +47,8 @@ def of(message: str, location: str | None = None) -> Unreplayable:
             return Unreplayable(reason, location, remedy)
     if callee := re.search(r"(?:the builtin|the function|trace method) `([\w.]*\w)", text):
         return Unreplayable(f"calls {callee[1]}, which cannot be compiled", location)
+    if manager := re.search(r"enter an? `(\w+)` context manager", text):
+        return Unreplayable(f"has a `with` block on a {manager[1]}, which cannot be compiled", location)
     return Unreplayable("runs Python that cannot be compiled", location)
 
 
