@@ -78,16 +78,14 @@ def test_the_largest_are_those_that_a_stable_sort_puts_first(runtime, platform, 
     torch.testing.assert_close(found.values.cpu(), expected.values[:8], equal_nan=True)
 
 
-def test_a_chain_of_residuals_is_computed_once(runtime):
+def test_a_result_with_several_readers_is_computed_once(runtime):
+    """Left to itself, XLA makes 78 subtractions of these 12."""
     from sparkgap.engines.jax import cache
 
-    def additions(layers):
-        x, weight = torch.randn(8, 8).to(runtime.device), torch.randn(8, 8).to(runtime.device)
-        for _ in range(layers):
-            x = x + ((x * 0.5) @ weight)
-        cache._in_memory.clear()
-        x.cpu()
-        (program,) = cache._in_memory.values()
-        return program.as_text().count(" add(")
-
-    assert additions(12) == 12
+    x = torch.randn(8, 8).to(runtime.device)
+    for _ in range(12):
+        x = x - x.amax(1, keepdim=True)
+    cache._in_memory.clear()
+    x.cpu()
+    (program,) = cache._in_memory.values()
+    assert program.as_text().count(" subtract(") == 12
