@@ -26,9 +26,8 @@ def _plain(x: Array, weight: Array, stride: Any, padding: Any, dilation: Any, gr
     if not target.current.is_plain_cpu:
         return convolve()
     if x.dtype.itemsize < 4:  # That backend has no narrower arithmetic.
-        return _plain(x.astype(np.float32), weight.astype(np.float32), stride, padding, dilation, groups).astype(
-            x.dtype
-        )
+        wide = _plain(x.astype(np.float32), weight.astype(np.float32), stride, padding, dilation, groups)
+        return wide.astype(x.dtype)
     shape, is_usual = jax.eval_shape(convolve).shape, groups == 1 and set(dilation) == {1} and x.dtype == np.float32
     if not (is_usual and unfolding.pays(x.size, weight.shape, math.prod(shape[:-1]))):
         window = taps.Window(weight.shape[2:], tuple(stride), tuple(dilation))

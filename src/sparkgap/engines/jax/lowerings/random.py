@@ -24,12 +24,15 @@ def _floating(x: Array) -> Any:
 def chances(key: Array, shape: tuple[int, ...]) -> Array:
     """Uniform numbers in [0, 1) for a mask: each position, scrambled once with each half of the key.
 
-    JAX's generators take about ten times the arithmetic, which would make dropout cost as much as the layers around it.
+    With JAX's own generators, dropout would cost as much as the layers around it.
     """
     if math.prod(shape) >= 2**32:
         return random.uniform(key, shape, np.float32)
     first, second = random.key_data(key)
-    bits = _scrambled(_scrambled(lax.iota(np.uint32, math.prod(shape)).reshape(shape) + first) ^ second)
+    # Counted by dimension, since a mesh could not split one flat range along each of them.
+    steps = [np.uint32(math.prod(shape[dim + 1 :])) for dim in range(len(shape))]
+    counts = [lax.broadcasted_iota(np.uint32, shape, dim) * step for dim, step in enumerate(steps)]
+    bits = _scrambled(_scrambled(sum(counts, first)) ^ second)
     return (bits >> 8).astype(np.int32).astype(np.float32) * np.float32(2**-24)
 
 
