@@ -343,7 +343,8 @@ def test_a_checkpointed_region_is_computed_twice(engine, monkeypatch):
     programs = []
     engine.before_compiles(monkeypatch, programs.append)
     fit(Checkpointed, limit_train_batches=1)
-    assert (programs[0].count(" tanh("), programs[0].count(" opt-barrier(")) == (2, int(engine.is_xla))
+    fences = programs[0].count(") opt-barrier(")  # Only a fence holds a tuple, of activations and gradients.
+    assert (programs[0].count(" tanh("), fences) == (2, int(engine.is_xla))
 
 
 def test_evaluation_steps_are_replayed():
