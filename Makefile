@@ -22,8 +22,7 @@ test: lint $(ONE)/installed
 	$(NO_METADATA) $(ONE)/bin/pytest $(PARALLEL) $(ARGS)
 else
 test:
-	$(MAKE) -j 2 $(ENGINES:%=%/installed)
-	$(MAKE) -j 2 $(ENGINES:%=hpu-in-%) torch_tpu-in-$(JAX) $(ENGINES:%=mesh-in-%) lint
+	$(MAKE) -j 2 $(ENGINES:%=%/installed) $(ENGINES:%=hpu-in-%) torch_tpu-in-$(JAX) $(ENGINES:%=mesh-in-%) lint
 	$(MAKE) $(ENGINES:%=suite-in-%)
 	@echo 'Left out: the tests that need libtpu, the TPU compiler. `make test-tpu-compiler` installs it and runs them.'
 endif
