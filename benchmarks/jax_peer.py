@@ -19,7 +19,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from torch import nn
 from workloads import GPT, Block, Workload
 
-SETTINGS: tuple[dict[str, Any], ...] = ({}, {"xla_cpu_experimental_ynn_fusion_type": ""})
+SETTINGS: tuple[dict[str, Any], ...] = (
+    {},
+    *({"xla_cpu_experimental_ynn_fusion_type": kinds} for kinds in ("", "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT")),
+)
 """A trial, in which they take turns at each step, picks the fastest for each workload."""
 Tree = Any
 _best: dict[str, dict[str, Any]] = {}

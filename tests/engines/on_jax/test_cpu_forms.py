@@ -1,6 +1,7 @@
 """Lowerings that have one form for the CPU backend and another for chips."""
 
 import random
+import re
 
 import pytest
 import torch
@@ -41,6 +42,21 @@ def test_a_convolution_with_fewer_positions_than_channels_is_a_product_on_the_cp
     result = F.conv2d(x.to(runtime.device), weight.to(runtime.device), padding=1)
     assert (" convolution(" in engine.text_of([result])) == (platform == "tpu")
     torch.testing.assert_close(result.cpu(), F.conv2d(x, weight, padding=1), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("rows", [0, 1, 5])
+@pytest.mark.parametrize("has_bias", [True, False])
+def test_a_linear_layer_on_few_rows(same_on_both, rows, has_bias):
+    same_on_both(lambda x, weight, *bias: F.linear(x, weight / 8, *bias), [rows, 96], [192, 96], *[[192]] * has_bias)
+
+
+@pytest.mark.parametrize(("rows", "is_transposed"), [(5, True), (5, False), (200, True)])
+def test_few_rows_follow_a_transposed_weight_on_the_cpu_alone(engine, runtime, platform, rows, is_transposed):
+    x, weight = torch.randn(rows, 192), torch.randn(192, 192)
+    result = x.to(runtime.device) @ (weight.to(runtime.device).T if is_transposed else weight.to(runtime.device))
+    is_swapped = re.search(rf"f32\[192,{rows}\]\S* dot\(", engine.text_of([result])) is not None
+    assert is_swapped == (platform == "cpu" and is_transposed and rows == 5)
+    torch.testing.assert_close(result.cpu(), x @ (weight.T if is_transposed else weight), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("seed", range(18))

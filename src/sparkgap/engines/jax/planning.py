@@ -112,7 +112,8 @@ def _lowered(call: Call, rule: Rule, operands: list[Tensor], layouts: list[Layou
     parameters = torch_operators.parameters(call.operator)
     numbers = [each.name for each in parameters if rule.casts in ("all", "exact") and each.kind.count("number")]
     numbers += [each.name for each in parameters if rule.casts in ("all", "exact") and each.kind == "Tensor"]
-    call, shape = call._replace(arguments={}), first.shape
+    call, taken = call._replace(arguments={}), tuple(map(Layout.of, operands))
+    facts = [first.shape] * rule.needs_shape + [taken] * rule.needs_layouts
     changed = [operands[template[name].position] for name in rule.changes if template[name] is not None]
     layouts = [*layouts, *(Layout.of(tensor).dense() for tensor in changed)]
 
@@ -125,7 +126,7 @@ def _lowered(call: Call, rule: Rule, operands: list[Tensor], layouts: list[Layou
                 arguments[name] = _as_operand(arguments[name], numpy_dtype(working))
         extras = [jax.random.wrap_key_data(jnp.stack(given[-2:]), impl="threefry2x32")] if rule.draws else []
         arguments = {name: value for name, value in arguments.items() if name not in rule.ignores}
-        found = call.make(rule.function, arguments, *extras, *[shape] * rule.needs_shape)
+        found = call.make(rule.function, arguments, *extras, *facts)
         found = list(found) if isinstance(found, tuple | list) else [found]
         for index, result in enumerate(found):
             if result is None or (layouts[index] and np.shape(result) == (0,)):  # The meta kernel may be a GPU's.
@@ -135,7 +136,7 @@ def _lowered(call: Call, rule: Rule, operands: list[Tensor], layouts: list[Layou
     function.__name__ = call.operator.name().removeprefix("aten::")
     kinds += [SEED] * 2 * rule.draws
     jitted = traced(function, operands, kinds)[0]
-    return Plan(jitted, tuple(map(Layout.of, operands)), tuple(layouts), tuple(kinds))
+    return Plan(jitted, taken, tuple(layouts), tuple(kinds))
 
 
 def traced(function: Callable[..., Any], operands: Sequence[Tensor], kinds: Sequence[str]) -> tuple[Any, Any]:

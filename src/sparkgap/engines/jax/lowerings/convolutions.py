@@ -12,6 +12,7 @@ from jax import numpy as jnp
 from sparkgap.engines.jax import target
 from sparkgap.engines.jax.arrays import Array
 from sparkgap.engines.jax.lowerings import taps
+from sparkgap.engines.jax.lowerings.products import linear
 from sparkgap.engines.jax.lowerings.reductions import total
 from sparkgap.engines.jax.lowerings.table import each_of, is_floating, lowering, pulled_back
 from sparkgap.engines.lazy import unfolding
@@ -36,8 +37,7 @@ def _plain(x: Array, weight: Array, stride: Any, padding: Any, dilation: Any, gr
     x = jnp.pad(x, [(0, 0), *pairs, (0, 0)])
     for dim in reversed(range(1, x.ndim - 1)):
         x = _windows(x, dim, weight.shape[dim + 1], stride[dim - 1])
-    rows = x.reshape(-1, x.shape[-1]) @ jnp.moveaxis(weight, 1, -1).reshape(len(weight), -1).T
-    return rows.reshape(shape)
+    return linear(x.reshape(-1, x.shape[-1]), jnp.moveaxis(weight, 1, -1).reshape(len(weight), -1)).reshape(shape)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(1, 2, 3))

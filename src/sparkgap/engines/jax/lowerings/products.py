@@ -1,13 +1,19 @@
 """Matrix products, distances and Fourier transforms."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
+from jax import lax
 from jax import numpy as jnp
 
+from sparkgap.engines.jax import target
 from sparkgap.engines.jax.arrays import Array
 from sparkgap.engines.jax.lowerings.table import is_floating, lowering, table
+from sparkgap.engines.jax.views import Layout
 
+_LARGE_WEIGHT = 2**14
+"""In elements."""
 _NORMS = ((None, "forward"), ("ortho", "ortho"), ("forward", None))
 """By torch's code for the scaling: NumPy's name for it in a transform, and in an inverse one."""
 
@@ -16,6 +22,18 @@ def product(a: Array, b: Array) -> Array:
     """16-bit floats are added up in float32."""
     is_narrow = is_floating(a) and a.dtype.itemsize < 4
     return jnp.matmul(a, b, preferred_element_type=jnp.float32 if is_narrow else None)
+
+
+def linear(x: Array, weight: Array) -> Array:
+    """`x @ weight.T`, for a weight that is stored row by row."""
+    if target.current.is_plain_cpu and x.ndim == 2 and 2 * len(x) <= len(weight) and weight.size >= _LARGE_WEIGHT:
+        # That backend is slow to read a transposed second factor, so it gets the smaller one there.
+        return lax.optimization_barrier(product(weight, x.T)).T
+    return product(x, weight.T)
+
+
+def _of_matrices(layouts: Sequence[Layout], a: Array, b: Array) -> Array:
+    return linear(a, b.T) if layouts[-1].order == [1, 0] else product(a, b)
 
 
 def _sum(x: Array, term: Array, beta: Any, alpha: Any) -> Array:
@@ -28,9 +46,18 @@ def _sum(x: Array, term: Array, beta: Any, alpha: Any) -> Array:
 
 table(
     {
-        "mm.default bmm.default mv dot": product,
+        "mm.default": _of_matrices,
+        "addmm.default": lambda layouts, x, a, b, beta, alpha: _sum(x, _of_matrices(layouts, a, b), beta, alpha),
+    },
+    needs_layouts=True,
+    takes_complex=True,
+    takes_empty=True,
+)
+table(
+    {
+        "bmm.default mv dot": product,
         "vdot": lambda a, b: product(a.conj(), b),
-        "addmm.default addmv baddbmm.default": lambda x, a, b, beta, alpha: _sum(x, product(a, b), beta, alpha),
+        "addmv baddbmm.default": lambda x, a, b, beta, alpha: _sum(x, product(a, b), beta, alpha),
         "addbmm": lambda x, a, b, beta, alpha: _sum(x, product(a, b).sum(0), beta, alpha),
     },
     takes_complex=True,

@@ -34,6 +34,8 @@ class Rule(NamedTuple):
     """If so, the function takes a random key first."""
     needs_shape: bool = False
     """If so, it takes the shape of its first result, before the operator's arguments."""
+    needs_layouts: bool = False
+    """If so, it takes those of its operands, before the operator's arguments."""
     needs_dims: bool = False
     """If so, a 0-d operand comes as a vector of one element."""
     takes_complex: bool = False
