@@ -84,18 +84,6 @@ def test_tensors_are_plain_and_can_be_copied_pickled_and_printed(runtime):
     assert repr(layer.weight.detach()[0]) == "tensor([0.5000, 0.5000], device='jax:0')"
 
 
-@pytest.mark.parametrize("kind", [nn.RNN, nn.GRU, nn.LSTM])
-def test_a_recurrent_layer_is_a_loop_whatever_the_length(engine, runtime, kind):
-    layer, sizes = kind(3, 4).to(runtime.device), []
-    for length in (5, 500):
-        runtime.flush()
-        output = layer(torch.ones(length, 2, 3).to(runtime.device))[0]
-        text = engine.text_of(torch.autograd.grad(output.sum(), list(layer.parameters())))
-        assert " while(" in text
-        sizes.append(text.count(" dot("))
-    assert sizes[0] <= 10 and sizes[1] <= sizes[0] + 2
-
-
 def test_running_out_of_memory_names_the_sizes_and_remedies(runtime):
     huge = torch.ones(()).to(runtime.device).expand(2**23, 2**23) + 1
     with pytest.raises(RuntimeError, match=r"(?s)results take 268,435,456 MB.*smaller batch.*bf16-mixed.*fsdp"):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import jax
@@ -38,12 +39,15 @@ def _like_results(function: Function, operands: Sequence[Tensor]) -> list[Tensor
     return [operands[0].new_empty(each.shape, dtype=arrays.torch_dtype(each.dtype)) for each in results]
 
 
-def differentiable(function: Function, operands: Sequence[Tensor], **options: Any) -> tuple[Tensor, ...]:
+def differentiable(
+    function: Function, operands: Sequence[Tensor], backward: Function | None = None, **options: Any
+) -> tuple[Tensor, ...]:
     """The same with JAX's derivatives, of any order. All results must be floating.
 
-    Only the operands are kept for the backward pass, which computes the rest again.
+    Only the operands are kept for the backward pass, which computes the rest again. Or else `backward` gets the
+    operands, the results and their gradients, and returns a gradient for each operand.
     """
-    return _Differentiable.apply(function, tuple(options.items()), *operands)
+    return _Differentiable.apply(function, backward, tuple(options.items()), *operands)
 
 
 def seed() -> Tensor:
@@ -57,17 +61,24 @@ def key(seed: Array) -> Array:
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, function: Function, options: Any, *operands: Tensor) -> tuple[Tensor, ...]:
-        context.function, context.options = function, options
-        context.save_for_backward(*operands)
-        return tuple(apply(function, operands, **dict(options)))
+    def forward(
+        context: Any, function: Function, backward: Function | None, options: Any, *operands: Tensor
+    ) -> tuple[Tensor, ...]:
+        results = apply(function, operands, **dict(options))
+        context.pull = _picked if backward else _pulled_back
+        context.options = {"of": backward or function, "options": options}
+        context.save_for_backward(*operands, *(results if backward else ()))
+        return tuple(results)
 
     @staticmethod
     def backward(context: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        wanted = context.needs_input_grad[2:]
-        options = {"of": context.function, "options": context.options, "wanted": wanted}
-        found = iter(differentiable(_pulled_back, [*context.saved_tensors, *grads], **options))
-        return None, None, *(next(found) if is_wanted else None for is_wanted in wanted)
+        wanted = context.needs_input_grad[3:]
+        found = iter(differentiable(context.pull, [*context.saved_tensors, *grads], wanted=wanted, **context.options))
+        return None, None, None, *(next(found) if is_wanted else None for is_wanted in wanted)
+
+
+def _picked(*given: Array, of: Function, options: Any, wanted: tuple[bool, ...]) -> Sequence[Array]:
+    return list(compress(of(*given, **dict(options)), wanted))
 
 
 def _pulled_back(*given: Array, of: Function, options: Any, wanted: tuple[bool, ...]) -> Sequence[Array]:

@@ -4,51 +4,16 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import jax
 import numpy as np
 import torch
-from jax import lax
 from jax import numpy as jnp
 from torch import Tensor
 
 from sparkgap.engines.jax import functions, tensors
 from sparkgap.engines.jax.arrays import Array
-from sparkgap.engines.jax.lowerings.products import product
+from sparkgap.engines.jax.composites import recurrence
 
 _GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
-
-
-def _advance(kind: str, from_input: Array, from_state: Array, state: Sequence[Array]) -> list[Array]:
-    if kind == "lstm":
-        enter, keep, new, show = jnp.split(from_input + from_state, 4, -1)
-        cell = lax.logistic(keep) * state[1] + lax.logistic(enter) * jnp.tanh(new)
-        return [lax.logistic(show) * jnp.tanh(cell), cell]
-    if kind == "gru":
-        (reset, keep, new), (old_reset, old_keep, old) = jnp.split(from_input, 3, -1), jnp.split(from_state, 3, -1)
-        new = jnp.tanh(new + lax.logistic(reset + old_reset) * old)
-        return [new + lax.logistic(keep + old_keep) * (state[0] - new)]
-    return [(jnp.tanh if kind == "rnn_tanh" else jax.nn.relu)(from_input + from_state)]
-
-
-def _layer(x: Array, lengths: Array, *given: Array, kind: str, has_biases: bool, is_reverse: bool) -> list[Array]:
-    """`given` holds the state and then the weights. A sequence keeps its state outside its length."""
-    count, dtype = 2 if kind == "lstm" else 1, jnp.promote_types(x.dtype, np.float32)
-    of_input, of_state, *rest = given[count:]
-    (input_bias, state_bias), projections = (rest[:2], rest[2:]) if has_biases else ((0, 0), rest)
-
-    def times(values: Array, weight: Array) -> Array:
-        return product(values.astype(weight.dtype), weight.T)
-
-    def step(state: list[Array], inputs: Any) -> tuple[list[Array], Array]:
-        time, from_input = inputs
-        new = _advance(kind, from_input, times(state[0], of_state) + state_bias, state)
-        new[0] = times(new[0], projections[0]) if projections else new[0]
-        new = [jnp.where(time < lengths[:, None], a, b) for a, b in zip(new, state, strict=True)]
-        return new, new[0]
-
-    inputs = (jnp.arange(len(x)), times(x, of_input) + input_bias)
-    last, outputs = lax.scan(step, [each.astype(dtype) for each in given[:count]], inputs, reverse=is_reverse)
-    return [outputs.astype(given[0].dtype), *(new.astype(old.dtype) for new, old in zip(last, given, strict=False))]
 
 
 def _layers(kind: str, x: Tensor, lengths: Tensor, hidden: Any, weights: list[Tensor], *options: Any) -> Any:
@@ -62,9 +27,10 @@ def _layers(kind: str, x: Tensor, lengths: Tensor, hidden: Any, weights: list[Te
             own = _in_autocast([x, *weights[index * size : (index + 1) * size]])
             operands = [own[0], lengths, *(state[index] for state in states), *own[1:]]
             traits = {"kind": kind, "has_biases": has_biases, "is_reverse": index % directions == 1}
-            output, *final = functions.differentiable(_layer, operands, **traits)
-            outputs.append(output)
-            finals.append(final)
+            found = functions.differentiable(recurrence.states, operands, recurrence.gradients, **traits)
+            outputs.append(found[0].to(states[0].dtype))
+            last = 0 if traits["is_reverse"] else -1
+            finals.append([new[last].to(old.dtype) for new, old in zip(found, states, strict=True)])
         x = torch.cat(outputs, -1)
         x = torch.dropout(x, dropout, training) if dropout and layer < count - 1 else x
     return x, *(torch.stack(each) for each in zip(*finals, strict=True))
@@ -159,7 +125,7 @@ def _cell(kind: str, x: Tensor, hidden: Any, *weights: Tensor | None) -> Any:
 def _one_step(from_input: Array, from_state: Array, *state: Array, kind: str) -> list[Array]:
     dtype = jnp.result_type(from_input, state[-1])
     wide = [each.astype(jnp.promote_types(dtype, np.float32)) for each in (from_input, from_state, *state)]
-    return [each.astype(dtype) for each in _advance(kind, wide[0], wide[1], wide[2:])]
+    return [each.astype(dtype) for each in recurrence.advance(kind, wide[0], wide[1], wide[2:])]
 
 
 REPLACEMENTS = {
