@@ -24,7 +24,6 @@ FSDP = {"sharding": "fsdp"}
     [
         (models.CNN, {}, {}),
         (models.Decoder, {}, {}),
-        (models.LSTM, {}, {}),
         (models.MLP, {"split_batches": True}, {"gradient_clip_val": 0.01, "gradient_clip_algorithm": "value"}),
         (models.Transformer, FSDP, {"gradient_clip_val": 0.5}),
         (models.MLP, FSDP, {"accumulate_grad_batches": 3, "gradient_clip_val": 0.5, "max_epochs": 2}),

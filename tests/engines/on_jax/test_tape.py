@@ -1,6 +1,7 @@
 """Work that is not replayed: torch's views and in-place changes, recorded and run as cached programs."""
 
 import copy
+import math
 import pickle
 import random
 
@@ -25,6 +26,7 @@ def a_view(chance, x):
         lambda t: t.narrow(dim, 0, start + 1),
         lambda t: t.unsqueeze(dim),
         lambda t: t.reshape(-1),
+        lambda t: t.unflatten(dim, (math.gcd(t.shape[dim], step + 1), -1)),
         lambda t: t.unfold(dim, start + 1, start + step),
         lambda t: t.diagonal(step - 2, dim, other) if dim != other else t,
     ]
@@ -47,6 +49,14 @@ def test_random_views_and_writes_alias_as_on_the_cpu(runtime, seed):
             runtime.flush()
     assert [each.stride() for each, _ in pairs] == [each.stride() for _, each in pairs]
     assert_same(runtime.download([each for _, each in pairs]), [each for each, _ in pairs])
+
+
+def test_a_slice_that_was_split_into_dimensions_takes_no_gather(engine, runtime):
+    """So lies the gradient of a vision transformer's patches, behind that of its class token."""
+    tokens = torch.randn(2, 10, 4)
+    found, expected = (x[:, 1:].mT.unflatten(-1, (3, 3)) * 2 for x in (tokens.to(runtime.device), tokens))
+    assert " gather(" not in engine.text_of([found])
+    assert_same(found, expected)
 
 
 def test_many_operators_are_one_program_and_python_numbers_are_its_inputs(engine, runtime):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sparkgap.cluster.spec import Spec
 from sparkgap.engines.base import DeviceLost
-from sparkgap.engines.jax import arrays, cache, tensors
+from sparkgap.engines.jax import arrays, cache, merges, tensors
 from sparkgap.engines.jax.arrays import Array
 from sparkgap.engines.jax.tensors import Form
 
@@ -159,14 +159,19 @@ def traced(
     wanted: list[Any],
     donated: Collection[int],
 ) -> Any:
-    jitted = jax.jit(
-        lambda *values: list(function(*values)),
-        in_shardings=tuple(given),
-        out_shardings=wanted,
-        donate_argnums=tuple(donated),
-        keep_unused=True,  # So that the text of a program says all about its arguments.
-    )
-    return jitted.trace(*map(abstract, forms))
+    def trace(version: Callable[..., Sequence[Array]]) -> Any:
+        jitted = jax.jit(
+            lambda *values: list(version(*values)),
+            in_shardings=tuple(given),
+            out_shardings=wanted,
+            donate_argnums=tuple(donated),
+            keep_unused=True,  # So that the text of a program says all about its arguments.
+        )
+        return jitted.trace(*map(abstract, forms))
+
+    program = trace(function)
+    without_merges = merges.avoided(program.jaxpr, given)
+    return trace(without_merges) if without_merges else program
 
 
 def abstract(form: Form) -> Any:

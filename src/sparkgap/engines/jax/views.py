@@ -75,7 +75,7 @@ def read(base: Array, layout: Layout, offset: int) -> Array:
         return _transposed(_reshaped(base, layout.stored_shape), np.argsort(layout.order).tolist())
     if layout.is_dense and base.ndim == 1:
         return read(lax.slice_in_dim(base, offset, offset + math.prod(layout.shape)), layout, 0)
-    if window := _window(layout, offset, base.size):
+    if window := _window(layout, offset, base.shape):
         steps = [1] * (len(window.grid) - 1) + [window.step]
         part = lax.slice(_reshaped(base, window.grid), window.start, window.end, steps)
     else:
@@ -95,7 +95,7 @@ def write(base: Array, layout: Layout, offset: int, values: Array) -> Array:
     # Of elements that are one memory, the last stays.
     values = values[tuple(slice(None) if dim in dims else -1 for dim in range(values.ndim))]
     values = _transposed(values, np.argsort(np.argsort(dims)).tolist())
-    window = _window(layout, offset, whole.size)
+    window = _window(layout, offset, whole.shape)
     if window and window.step == 1:
         whole = lax.dynamic_update_slice(_reshaped(whole, window.grid), _reshaped(values, window.sizes), window.start)
     else:
@@ -121,14 +121,32 @@ def _moving(layout: Layout) -> list[int]:
     return [dim for dim in layout.order if layout.shape[dim] > 1 and layout.stride[dim]]
 
 
-def _window(layout: Layout, offset: int, count: int) -> _Window | None:
-    dims = _moving(layout)
-    outer = [count, *(layout.stride[dim] for dim in dims[:-1]), 1]
+def _window(layout: Layout, offset: int, storage: Sequence[int]) -> _Window | None:
+    runs = [(layout.shape[dim], layout.stride[dim]) for dim in _moving(layout)]
+    joined: list[tuple[int, int]] = []  # A slice that was then split into dimensions is one run again.
+    for size, step in runs:
+        follows = joined and joined[-1][1] == size * step
+        joined.append((size * joined.pop()[0] if follows else size, step))
+    return _window_of(runs, offset, storage) or _window_of(joined, offset, storage)
+
+
+def _window_of(runs: Sequence[tuple[int, int]], offset: int, storage: Sequence[int]) -> _Window | None:
+    """A run is a size and a stride. A dimension of the storage that it fills is kept, since a mesh may split it."""
+    outer, sizes, step = [math.prod(storage)], [], 1
+    blocks = {math.prod(storage[dim:]) for dim in range(len(storage))}
+    for size, step in runs:
+        block = size * step
+        if block in blocks and block < outer[-1] and outer[-1] % block == 0 and offset % block < step:
+            outer.append(block)
+            sizes.append(1)
+        outer.append(step)
+        sizes.append(size)
+    outer = [*outer[: max(1, len(sizes))], 1]
     if any(larger % smaller for larger, smaller in pairwise(outer)):
         return None
     grid = [larger // smaller for larger, smaller in pairwise(outer)]
     start = [int(index) for index in np.unravel_index(offset, grid)]
-    window = _Window(grid, start, [layout.shape[dim] for dim in dims] or [1], layout.stride[dims[-1]] if dims else 1)
+    window = _Window(grid, start, sizes or [1], step)
     return window if all(end <= size for end, size in zip(window.end, grid, strict=True)) else None
 
 

@@ -4,6 +4,7 @@ import math
 from functools import partial
 from typing import Any
 
+import jax
 import numpy as np
 from jax import numpy as jnp
 
@@ -28,10 +29,16 @@ def _along(x: Array, dim: int, index: Array) -> Any:
     return _subscripts(x, [None] * (dim % x.ndim) + [index])
 
 
-def _elements(x: Array, dim: int, index: Array) -> Any:
+def _into_elements(dim: int, how: str, index: Array, x: Array, values: Array) -> Array:
+    if dim % x.ndim and len(index) == len(x):  # Told that rows are independent, a mesh leaves each on its device.
+        return jax.vmap(partial(_into_elements, dim % x.ndim - 1, how))(index, x, jnp.broadcast_to(values, index.shape))
     grids = list(jnp.indices(index.shape, np.int32, sparse=True))
     grids[dim] = index
-    return _subscripts(x, grids)
+    return _combine(_subscripts(x, grids), how, values)
+
+
+def _into_slices(dim: int, how: str, index: Array, x: Array, values: Array) -> Array:
+    return _combine(_along(x, dim, index), how, values)
 
 
 def _corner(source: Array, index: Array) -> Array:
@@ -68,33 +75,29 @@ def _put(x: Array, indices: list[Array], values: Array, accumulate: bool) -> Arr
 
 def _scatter(x: Array, dim: int, index: Array, source: Array, reduce: str | None = None) -> Array:
     values = _corner(jnp.asarray(source).astype(x.dtype), index)
-    return _combine(_elements(x, dim, index), _COMBINE[reduce] if reduce else "set", values) if index.size else x
+    return _into_elements(dim, _COMBINE[reduce] if reduce else "set", index, x, values) if index.size else x
 
 
-def _reduced(at: Any, x: Array, source: Array, reduce: str, include_self: bool) -> Array:
+def _reduced(into: Any, x: Array, dim: int, index: Array, source: Array, reduce: str, include_self: bool) -> Array:
     if x.dtype == bool:
         raise NotImplementedError
     how = _COMBINE[reduce]
     if not include_self:
         low, high = (-np.inf, np.inf) if is_floating(x) else (jnp.iinfo(x.dtype).min, jnp.iinfo(x.dtype).max)
-        x = at(x).set({"add": 0, "mul": 1, "max": low, "min": high}[how], mode="drop")
-    x = _combine(at(x), how, source)
+        x = into(dim, "set", index, x, {"add": 0, "mul": 1, "max": low, "min": high}[how])
+    x = into(dim, how, index, x, source)
     if reduce != "mean":
         return x
-    counts = jnp.maximum(at(jnp.full(x.shape, include_self, x.dtype)).add(1, mode="drop"), 1)
+    counts = jnp.maximum(into(dim, "add", index, jnp.full(x.shape, include_self, x.dtype), 1), 1)
     return x / counts if is_floating(x) else x // counts
 
 
 def _scatter_reduce(x: Array, dim: int, index: Array, source: Array, reduce: str, include_self: bool) -> Array:
-    return _reduced(partial(_elements, dim=dim, index=index), x, _corner(source, index), reduce, include_self)
-
-
-def _index_reduce(x: Array, dim: int, index: Array, source: Array, reduce: str, include_self: bool) -> Array:
-    return _reduced(partial(_along, dim=dim, index=index), x, source, reduce, include_self)
+    return _reduced(_into_elements, x, dim, index, _corner(source, index), reduce, include_self)
 
 
 def _index_add(x: Array, dim: int, index: Array, source: Array, alpha: float) -> Array:
-    return _combine(_along(x, dim, index), "add", (source * alpha).astype(x.dtype))
+    return _into_slices(dim, "add", index, x, (source * alpha).astype(x.dtype))
 
 
 def _put_flat(x: Array, index: Array, source: Array, accumulate: bool) -> Array:
@@ -176,7 +179,7 @@ table(
         "scatter_add.default": partial(_scatter, reduce="add"),
         "scatter_reduce.two": _scatter_reduce,
         "index_add.default": _index_add,
-        "index_reduce": _index_reduce,
+        "index_reduce": partial(_reduced, _into_slices),
     },
     casts="wide",
     needs_dims=True,

@@ -41,6 +41,12 @@ def _join(parts: list[Array], dim: int) -> Array:
     return jnp.concatenate([part for part in parts if part.size], dim)
 
 
+@lowering("stack.default", casts="exact", takes_complex=True)
+def _stack(parts: list[Array], dim: int) -> Array:
+    """torch would join them along `dim` and then split that, which moves a batch between the devices of a mesh."""
+    return jnp.concatenate([jnp.expand_dims(part, dim) for part in parts], dim)
+
+
 @lowering("select_backward", takes_complex=True)
 def _select_backward(grad: Array, shape: list[int], dim: int, index: int) -> Array:
     start = index % shape[dim]
@@ -56,6 +62,13 @@ def _slice_backward(grad: Array, shape: list[int], dim: int, start: int, end: in
     return lax.pad(grad, np.zeros((), grad.dtype), gaps)
 
 
+def _repeat(x: Array, counts: list[int]) -> Array:
+    """A broadcast, through which `merges.py` can follow a batch. The result is reshaped."""
+    sizes = [1] * (len(counts) - x.ndim) + list(x.shape)
+    spread = [size for pair in zip(counts, sizes, strict=True) for size in pair]
+    return lax.broadcast_in_dim(x.reshape(sizes), spread, range(1, len(spread), 2))
+
+
 def _roll(x: Array, shifts: list[int], dims: list[int]) -> Array:
     return jnp.roll(x, shifts, dims) if dims else jnp.roll(x, shifts[0])
 
@@ -65,7 +78,7 @@ table(
     {
         "flip": jnp.flip,
         "roll": _roll,
-        "repeat": jnp.tile,
+        "repeat": _repeat,
         "tril": jnp.tril,
         "triu": jnp.triu,
     },
