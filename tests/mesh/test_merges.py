@@ -11,6 +11,8 @@ from models import LSTM, Gentle, Transformer
 from torch import nn
 from torch.nn import functional as F
 
+from sparkgap.backends import xla
+
 pytestmark = [pytest.mark.xla, pytest.mark.engine("jax")]
 
 
@@ -86,10 +88,6 @@ def a_change(chance, shape):
 
 @pytest.mark.parametrize("seed", range(24))
 def test_random_work_on_joined_rows_has_the_cpus_result(seed):
-    import jax
-
-    from sparkgap.engines.jax.mesh import JaxMeshEngine
-
     def results(batch):
         chance, generator, weights = random.Random(seed), torch.Generator().manual_seed(seed), []
 
@@ -103,7 +101,7 @@ def test_random_work_on_joined_rows_has_the_cpus_result(seed):
         return x, torch.autograd.grad(x.sin().sum(), weights)
 
     batch = torch.randn(8, 6, 4, generator=torch.Generator().manual_seed(seed)).double()
-    engine = JaxMeshEngine(jax.devices(), {"data": 4})
+    engine = xla.library().start_mesh({"data": 4})
     with engine.activated():
         (split,) = engine.upload([batch], [(("data",),)])
         assert not engine.is_whole(split)
