@@ -36,6 +36,12 @@ def test_replayed_steps_have_the_result_of_one_cpu(model, options, flags):
     assert run.steps == (7 * flags.get("max_epochs", 1), 0)
 
 
+def test_attention_that_every_device_repeats_is_named(engine, caplog):
+    caplog.set_level("INFO")
+    on_mesh(models.Transformer, {}, rows=16, limit_val_batches=0)
+    assert ("net.1.self_attn is an nn.MultiheadAttention" in caplog.text) == (engine.name == "torch_xla")
+
+
 def test_clipping_after_accumulation_is_not_traced():
     operators = Operators(from_batch=3)
     on_mesh(models.MLP, FSDP, callbacks=lambda: [operators], accumulate_grad_batches=3, gradient_clip_val=0.5)

@@ -206,6 +206,9 @@ class ReplayEngine(Engine):
 class MeshEngine(ReplayEngine):
     """Many devices, on one host or several, which appear as one."""
 
+    splits_joined_rows = False
+    """Whether a batch stays split where a reshape joins it to the dimension before it."""
+
     @abstractmethod
     def upload_parts(self, tensors: Sequence[Tensor], axis: str) -> list[Tensor] | None:
         """Make tensors that are split over `axis`, given this host's rows. None if its devices need other rows."""

@@ -111,3 +111,8 @@ def test_addresses_tell_which_tensors_share_memory(runtime, tmp_path):
     assert_same(load_file("model.safetensors"), dict(sorted(model.named_parameters())))
     torch.save(model.state_dict(), "model.pt")
     assert_same(torch.load("model.pt"), model.state_dict())
+
+
+@pytest.mark.parametrize(("shape", "counts"), [((), ()), ((), (2, 3)), ((2, 3), (2, 1, 3)), ((2, 3), (0, 2))])
+def test_repeat(same_on_both, shape, counts):
+    same_on_both(lambda x: x.repeat(counts), shape)

@@ -84,6 +84,7 @@ class MeshTarget(Target):
 
 
 class JaxMeshEngine(JaxEngine, MeshEngine):
+    splits_joined_rows = True
     _target: MeshTarget
 
     def __init__(self, devices: Sequence[Any], mesh: Mapping[str, int]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, TypeVar
 
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, MultiheadAttention
 from torch.nn.parameter import is_lazy
 from typing_extensions import override
 
@@ -75,6 +75,8 @@ class Mesh(Topology):
         state = (*module.parameters(), *module.buffers())
         self.hosts.share_weights([tensor for tensor in state if not is_lazy(tensor) and tensor.is_cpu])
         placement.to_device(module, engine, lambda ts: engine.upload(ts, [specs.get(id(t), ()) for t in ts]))
+        if not engine.splits_joined_rows and self._plan.mesh.get(DATA, 1) > 1:
+            _name_repeated_work(module)
 
     @override
     def loadable(self, saved: Any, optimizer: Any, engine: Engine) -> Any:
@@ -109,6 +111,14 @@ class Mesh(Topology):
 
 host_index = property(lambda strategy: strategy._topology.hosts.index)
 host_count = property(lambda strategy: strategy._topology.hosts.count)
+
+
+def _name_repeated_work(model: Module) -> None:
+    if names := [name for name, module in model.named_modules() if isinstance(module, MultiheadAttention)]:
+        rank_zero_info(
+            f"sparkgap: {names[0] or 'the model'} is an nn.MultiheadAttention, whose projections each device computes "
+            "for the whole batch under torch_xla, which is slow. The JAX engine, sparkgap[jax], splits them."
+        )
 
 
 def _check_launch(hosts: int, num_nodes: int) -> None:

@@ -62,6 +62,7 @@ def _slice_backward(grad: Array, shape: list[int], dim: int, start: int, end: in
     return lax.pad(grad, np.zeros((), grad.dtype), gaps)
 
 
+@lowering("repeat", takes_complex=True)
 def _repeat(x: Array, counts: list[int]) -> Array:
     """A broadcast, through which `merges.py` can follow a batch. The result is reshaped."""
     sizes = [1] * (len(counts) - x.ndim) + list(x.shape)
@@ -78,7 +79,6 @@ table(
     {
         "flip": jnp.flip,
         "roll": _roll,
-        "repeat": _repeat,
         "tril": jnp.tril,
         "triu": jnp.triu,
     },
