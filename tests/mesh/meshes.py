@@ -53,3 +53,12 @@ class Shares(L.Callback):
         weight = module.net[0].weight
         state = next(value for value in trainer.optimizers[0].state[weight].values() if value.dim())
         self.seen.append(tuple(map(share, (weight, weight.grad, state, batch[0]))))
+
+
+def compiled_programs(monkeypatch):
+    """A list that gets each program which the JAX engine asks of its cache from now on."""
+    from sparkgap.engines.jax import cache
+
+    found, stock = [], cache.compiled
+    monkeypatch.setattr(cache, "compiled", lambda *args: found.append(stock(*args)) or found[-1])
+    return found

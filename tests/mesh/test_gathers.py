@@ -5,7 +5,7 @@ from itertools import pairwise
 import pytest
 import torch
 from harness import Evaluated
-from meshes import Shares, matches_one_cpu, on_mesh, share
+from meshes import Shares, compiled_programs, matches_one_cpu, on_mesh, share
 from torch import nn
 
 pytestmark = [pytest.mark.xla, pytest.mark.engine("jax")]
@@ -45,10 +45,7 @@ def test_weights_gradients_and_state_stay_split(model):
 
 
 def test_a_deeper_model_makes_no_more_gathers(monkeypatch):
-    from sparkgap.engines.jax import cache
-
-    programs, stock = [], cache.compiled
-    monkeypatch.setattr(cache, "compiled", lambda *args: programs.append(stock(*args)) or programs[-1])
+    programs = compiled_programs(monkeypatch)
     for depth in (2, 6):
         programs.clear()
         on_mesh(type("Deep", (Layers,), {"widths": (32,) * depth}), FSDP, rows=32, limit_val_batches=0)

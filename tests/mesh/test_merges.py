@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 from harness import assert_same
-from meshes import matches_one_cpu, on_mesh
+from meshes import compiled_programs, matches_one_cpu, on_mesh
 from models import LSTM, Gentle, Transformer
 from torch import nn
 from torch.nn import functional as F
@@ -38,15 +38,6 @@ class Stacked(Gentle):
         return F.cross_entropy(first - second, batch[1])
 
 
-@pytest.fixture
-def programs(monkeypatch):
-    from sparkgap.engines.jax import cache
-
-    found, stock = [], cache.compiled
-    monkeypatch.setattr(cache, "compiled", lambda *args: found.append(stock(*args)) or found[-1])
-    return found
-
-
 @pytest.mark.parametrize("model", [TimeFirst, Picking, Stacked, LSTM])
 def test_the_result_is_one_cpus(model):
     matches_one_cpu(model, {"replay": "require"})
@@ -56,7 +47,8 @@ def test_the_result_is_one_cpus(model):
     ("model", "precision"),
     [(Transformer, "bf16-mixed"), *((model, 32) for model in (Transformer, TimeFirst, Picking, Stacked, LSTM))],
 )
-def test_devices_exchange_only_sums_and_none_within_a_loop(programs, model, precision):
+def test_devices_exchange_only_sums_and_none_within_a_loop(monkeypatch, model, precision):
+    programs = compiled_programs(monkeypatch)
     on_mesh(model, {"replay": "require"}, rows=32, limit_val_batches=0, precision=precision)
     (text,) = {text for program in programs if " dot(" in (text := program.as_text())}
     assert set(re.findall(r" (all-[\w-]+|collective-permute)\(", text)) == {"all-reduce"}

@@ -94,7 +94,6 @@ def gradients(x: Array, lengths: Array, *given: Array, kind: str, has_biases: bo
     zeros = jax.tree.map(lambda each: jnp.zeros(each.shape, before[0].dtype), (layer.start, layer.projections))
     (of_start, of_projections), gates = lax.scan(step, zeros, items, reverse=not is_reverse)
     narrow = [each.astype(x.dtype) for each in gates]
-    # Joining the time and the batch into rows would make a mesh gather the batch.
     summed = partial(jnp.einsum, "tbg,tbh->gh", preferred_element_type=gates[0].dtype)
     of_weights = [summed(narrow[0], x), summed(narrow[1], before[0].astype(x.dtype))]
     of_biases = [total(each, (0, 1)) for each in gates] if has_biases else []
