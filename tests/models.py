@@ -140,3 +140,18 @@ class Thawing:
 
     def on_train_batch_start(self, batch, batch_idx):
         self.net[self.layer].requires_grad_(batch_idx >= 3)
+
+
+class Experts(Gentle):
+    def build(self):
+        from transformers import MixtralConfig, MixtralForCausalLM
+
+        sizes = {"vocab_size": 16, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+        counts = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_local_experts": 4}
+        model = MixtralForCausalLM(MixtralConfig(**sizes, **counts, initializer_range=0.3))
+        model.activation_checkpointing_enable()
+        return model
+
+    def loss(self, batch):
+        tokens = (batch[0] > 0).long() * 4 + batch[1][:, None]
+        return self.net(input_ids=tokens, labels=tokens).loss

@@ -62,12 +62,20 @@ def _stable_rows(function, x, **kwargs):
     return function(x, **kwargs) if kwargs or not x.is_cpu else x.sort(dim=0, stable=True).values
 
 
+def _counted(function, x, *args, **kwargs):
+    """The CPU has no histogram of integers. The devices have CUDA's."""
+    if not x.is_cpu or x.dtype not in (torch.int32, torch.int64):
+        return function(x, *args, **kwargs)
+    return function(x.double(), *args, **kwargs).to(x.dtype)
+
+
 _UNINITIALISED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 _RULES = {
     **dict.fromkeys(_UNINITIALISED, _uninitialised),
     **dict.fromkeys(("resize_", "resize_as_"), _resized),
     **dict.fromkeys(("topk", "kthvalue"), _selection),
     **dict.fromkeys(("sort", "argsort"), _stable),
+    "histc": _counted,
     "msort": _stable_rows,
     **dict.fromkeys(("byte", "char", "short", "int", "long"), _to_integer),
 }

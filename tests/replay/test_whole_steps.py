@@ -10,6 +10,7 @@ import torch
 from harness import Evaluated, Net, fit, in_new_process, loader, marked_line, matches_cpu
 from torch import distributions, nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from sparkgap.core import locations
 from sparkgap.replay.capture.dynamo.method import GuardedMethod
@@ -100,8 +101,29 @@ class Likelihood(Short):
         return *batch, *(sign * batch[0][:, :4].exp() for sign in signs)
 
 
+class RestoresInRegion(Short):
+    def __init__(self):
+        super().__init__()
+        self.scales = None
+
+    def on_train_batch_start(self, batch, batch_idx):
+        self.seen.append(self.scales)
+        self.scales = [None, None, [3.0], [3.0]][batch_idx]
+
+    def region(self, x):
+        previous, self.scales = self.scales, [x.mean(), *(self.scales or ())]
+        result = self.net[1:](x * sum(self.scales))
+        self.scales = previous
+        return result
+
+    def loss(self, batch):
+        return F.cross_entropy(checkpoint(self.region, self.net[0](batch[0]), use_reentrant=True), batch[1])
+
+
 @pytest.mark.xla
-@pytest.mark.parametrize("model", [Recurrent, Normalised, Causal, AssignsData, ConstantMasks, Likelihood])
+@pytest.mark.parametrize(
+    "model", [Recurrent, Normalised, Causal, AssignsData, ConstantMasks, Likelihood, RestoresInRegion]
+)
 def test_replayed_whole_with_the_cpus_result(model):
     run = matches_cpu(model, "require", num_sanity_val_steps=0)
     assert (run.steps, run.report.notes, run.warnings) == ((4, 0), [], [])
@@ -167,6 +189,24 @@ def test_a_distributions_own_check_is_kept_unless_it_is_turned_off():
     with pytest.raises(ValueError, match="Geometric got a value of probs that is not positive"):
         captured(Geometric(), torch.zeros(2))
     assert captured(Geometric(), torch.zeros(2), False).tolist() == [1, 1]
+
+
+@pytest.mark.contract
+@pytest.mark.parametrize("change", [lambda old, x: old + 1, lambda old, x: x, lambda old, x: float(old)])
+def test_a_checkpointed_region_may_leave_no_change(change):
+    class Changing:
+        def __init__(self):
+            self.state = 0
+
+        def region(self, x):
+            self.state = change(self.state, x)
+            return x.sin()
+
+        def __call__(self, x):
+            return checkpoint(self.region, x, use_reentrant=False)
+
+    with pytest.raises(Unreplayable, match="changes a Python object within a checkpointed region"):
+        captured(Changing(), torch.ones(2, requires_grad=True))
 
 
 def written_through_a_view(x):

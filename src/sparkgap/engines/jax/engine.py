@@ -19,7 +19,7 @@ from sparkgap.engines import host
 from sparkgap.engines.base import DeviceLost, Layout, Rehearsal, ReplayEngine, TensorFunction
 from sparkgap.engines.jax import cache, composites, functions, launches, pools, program, target, tensors, transfers
 from sparkgap.engines.jax.target import Target
-from sparkgap.engines.lazy import autocast, bounds, inference, recompute, sparse
+from sparkgap.engines.lazy import autocast, bounds, experts, inference, recompute, sparse
 
 _LARGE_BYTES = 2**24
 _FRAMES = 12
@@ -34,6 +34,7 @@ def _kernels_above_autograd() -> Iterator[None]:
             kernels = composites.install(library)
             autocast.autocast_as_on_cpu(library, f"Autocast{KEY}", tensors.NAME, kernels["lstm.input"])
             stack.enter_context(sparse.refusing_sparse_tensors(library, KEY))
+            experts.route_on_device(library, f"Autograd{KEY}", tensors.is_own)
             bounds.check_indices(library, f"Autograd{KEY}", tensors.is_own)
         # JAX warns at every fork. A DataLoader's workers never use it.
         stack.enter_context(ignoring_warnings(r"os\.fork\(\) was called"))

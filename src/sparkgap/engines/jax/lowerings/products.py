@@ -1,4 +1,4 @@
-"""Matrix products, distances and Fourier transforms."""
+"""Matrix products, triangular systems, distances and Fourier transforms."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -63,6 +63,14 @@ table(
     takes_complex=True,
     takes_empty=True,
 )
+
+
+@lowering("linalg_solve_triangular", needs_shape=True)
+def _solved(shape: Sequence[int], a: Array, b: Array, upper: bool, left: bool, unitriangular: bool) -> Array:
+    if a.dtype != b.dtype or a.dtype not in (jnp.float32, jnp.float64):
+        raise NotImplementedError
+    a, b = jnp.broadcast_to(a, (*shape[:-2], *a.shape[-2:])), jnp.broadcast_to(b, shape)
+    return lax.linalg.triangular_solve(a, b, left_side=left, lower=not upper, unit_diagonal=unitriangular)
 
 
 def _distances(a: Array, b: Array, order: float, *_: Any) -> Array:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sparkgap.core import torch_private
-from sparkgap.engines.lazy import autocast, norms, sparse
+from sparkgap.engines.lazy import autocast, experts, norms, sparse
 from sparkgap.engines.torch_xla.kernels import convolutions, guard, lowerings, repairs, resizing
 
 
@@ -31,6 +31,7 @@ def corrected_kernels(on_host: bool, on_mesh: bool) -> Iterator[None]:
                 convolutions.convolutions_as_products(library)
             autocast.autocast_as_on_cpu(library, "AutocastXLA", "xla")
             stack.enter_context(sparse.refusing_sparse_tensors(library, "XLA"))
+            experts.route_on_device(library, "AutogradXLA", torch_private.is_lazy)
             guard.guard_operators(library)
         yield
 

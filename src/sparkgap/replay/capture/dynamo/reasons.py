@@ -8,7 +8,13 @@ HOOKS_OF = "the hooks of "
 SHAPE_FROM_DATA = ("makes a tensor whose shape depends on data", "Use a mask of fixed shape.")
 _READ_REMEDY = "Keep the value as a tensor; self.log takes tensors."
 LATER_REMEDY = "A replayed step can log it, return it or append it; for a loss, use torchmetrics.functional."
+LASTING_CHANGE = "Unsafe side effect"
 _KNOWN = (
+    (
+        rf"{LASTING_CHANGE}|Non-nullified side effect|Mutating a variable not in the current scope",
+        "changes a Python object within a checkpointed region or an autograd.Function",
+        "Make the change outside it.",
+    ),
     (r"a result that comes later|\bLater\b", "computes with the result of a metric", LATER_REMEDY),
     (r"an object that holds tensors", "hands tensors to a later call within an object", "Pass them in a dictionary."),
     (r"Tensor\.item\(\)|_local_scalar_dense", "reads a tensor with .item(), float() or the like", _READ_REMEDY),

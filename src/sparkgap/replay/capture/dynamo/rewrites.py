@@ -26,9 +26,11 @@ from torch._dynamo.variables import (
     UserDefinedObjectVariable,
     UserFunctionVariable,
 )
+from torch._ops import OpOverloadPacket
 from torch.distributions import Distribution, constraints
 from torch.distributions.utils import lazy_property
 
+from sparkgap.engines.lazy import experts
 from sparkgap.replay.capture import masks, nodes
 from sparkgap.replay.capture.dynamo import example, stand_ins
 
@@ -51,7 +53,13 @@ def keep_validation() -> None:
 @contextmanager
 def rewriting() -> Iterator[None]:
     """A graph that is captured in the block can be run as it stands, in whole or in part."""
-    with _standing_in(), _validating_later(), _indexing_by_constants(), _stopping_at_packed_sequences():
+    with (
+        _standing_in(),
+        _validating_later(),
+        _indexing_by_constants(),
+        _stopping_at_packed_sequences(),
+        _grouping_on_device(),
+    ):
         yield
 
 
@@ -83,6 +91,19 @@ def _stopping_at_packed_sequences() -> Iterator[None]:
         if name in ("_pack_padded_sequence", "_pad_packed_sequence") or (is_recurrent and type(args[3]) is not bool):
             raise Unsupported("pack_padded_sequence")
         return stock(graph, kind, target, args, *rest, **options)
+
+    with mock.patch.object(OutputGraph, "create_proxy", create):
+        yield
+
+
+@contextmanager
+def _grouping_on_device() -> Iterator[None]:
+    """For Dynamo's sake, Hugging Face's experts trade `grouped_mm` for an operator that reads the groups' sizes."""
+    stock = OutputGraph.create_proxy
+
+    def create(graph: Any, kind: str, target: Any, *rest: Any, **options: Any) -> Any:
+        is_loop = isinstance(target, OpOverloadPacket) and str(target) == "transformers.grouped_mm_fallback"
+        return stock(graph, kind, experts.grouped_product if is_loop else target, *rest, **options)
 
     with mock.patch.object(OutputGraph, "create_proxy", create):
         yield
