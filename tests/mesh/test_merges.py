@@ -7,7 +7,7 @@ import pytest
 import torch
 from harness import assert_same
 from meshes import compiled_programs, matches_one_cpu, on_mesh
-from models import LSTM, Experts, Gentle, Transformer
+from models import LSTM, Gentle, Transformer
 from torch import nn
 from torch.nn import functional as F
 
@@ -38,7 +38,7 @@ class Stacked(Gentle):
         return F.cross_entropy(first - second, batch[1])
 
 
-@pytest.mark.parametrize("model", [TimeFirst, Picking, Stacked, LSTM, Experts])
+@pytest.mark.parametrize("model", [TimeFirst, Picking, Stacked, LSTM])
 def test_the_result_is_one_cpus(model):
     matches_one_cpu(model, {"replay": "require"})
 

@@ -42,6 +42,12 @@ def test_attention_that_every_device_repeats_is_named(engine, caplog):
     assert ("net.1.self_attn is an nn.MultiheadAttention" in caplog.text) == (engine.name == "torch_xla")
 
 
+def test_experts_have_one_cpus_result_and_are_named(caplog):
+    caplog.set_level("INFO")
+    matches_one_cpu(models.Experts, {**FSDP, "replay": "require"}, rows=32, limit_val_batches=0)
+    assert "net.model.layers.0.mlp.experts is a mixture of experts" in caplog.text
+
+
 def test_clipping_after_accumulation_is_not_traced():
     operators = Operators(from_batch=3)
     on_mesh(models.MLP, FSDP, callbacks=lambda: [operators], accumulate_grad_batches=3, gradient_clip_val=0.5)

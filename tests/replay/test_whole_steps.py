@@ -120,9 +120,42 @@ class RestoresInRegion(Short):
         return F.cross_entropy(checkpoint(self.region, self.net[0](batch[0]), use_reentrant=True), batch[1])
 
 
+class Asking(Short):
+    def loss(self, batch):
+        x = self.net(batch[0]).view(-1, 2, 2)
+        dims, factor = torch.arange(1, x.dim()).tolist(), int(torch.tensor([2, 3], device=x.device).prod())
+        is_plain = type(self.net[0].weight).__module__.startswith("torch.nn")
+        answers = [is_plain, torch.jit.isinstance(x, torch.Tensor), torch.jit.isinstance(factor, str)]
+        self.seen.append([dims, factor, answers])
+        return x.square().sum(dims).mean() * factor
+
+
+class Adapted(Short):
+    reentrant = False
+
+    def build(self):
+        net = super().build()
+        net[0].requires_grad_(False).register_forward_hook(lambda module, args, output: output.requires_grad_(True))
+        return net
+
+    def loss(self, batch):
+        hidden, identity = self.net[0](batch[0]), torch.eye(4, device=self.device)
+        identity.requires_grad = False
+        self.seen.append(hidden.requires_grad)
+        return F.cross_entropy(checkpoint(self.net[1:], hidden, use_reentrant=self.reentrant) @ identity, batch[1])
+
+
+class AdaptedReentrant(Adapted):
+    reentrant = True
+
+
 @pytest.mark.xla
 @pytest.mark.parametrize(
-    "model", [Recurrent, Normalised, Causal, AssignsData, ConstantMasks, Likelihood, RestoresInRegion]
+    "model",
+    [
+        *(Recurrent, Normalised, Causal, AssignsData, ConstantMasks, Likelihood),
+        *(RestoresInRegion, Asking, Adapted, AdaptedReentrant),
+    ],
 )
 def test_replayed_whole_with_the_cpus_result(model):
     run = matches_cpu(model, "require", num_sanity_val_steps=0)
@@ -143,6 +176,20 @@ def test_a_kept_view_of_assigned_data_is_refused():
 
     with pytest.raises(RuntimeError, match="keeps a view"):
         fit(Keeping, "require")
+
+
+@pytest.mark.xla
+@pytest.mark.parametrize("source", [torch.clone, torch.Tensor.float, lambda x: x[:]])
+def test_a_new_leaf_that_outlives_the_step_gets_its_gradient(source):
+    class Saliency(Short):
+        def loss(self, batch):
+            self.x = source(batch[0]).requires_grad_()
+            return super().loss((self.x, batch[1]))
+
+        def on_after_backward(self):
+            self.seen.append(self.x.grad)
+
+    assert matches_cpu(Saliency).steps == (0, 4)
 
 
 @pytest.mark.xla
@@ -231,6 +278,25 @@ def test_a_mask_that_may_change_or_does_not_fit_is_not_frozen(mask_for):
 
     with pytest.raises(Unreplayable):
         captured(Selecting(), torch.ones(2, 2))
+
+
+def written_in_a_region(x):
+    count = torch.zeros(())
+    checkpoint(lambda x: x + count.add_(x.sum()), x, use_reentrant=False)
+    return count
+
+
+@pytest.mark.parametrize(
+    "tensor_for", [lambda x: x.sum(), lambda x: torch.rand(()), written_through_a_view, written_in_a_region]
+)
+@pytest.mark.parametrize("read", ["item", "tolist"])
+def test_a_read_of_what_may_change_is_not_frozen(tensor_for, read):
+    class Reading:
+        def __call__(self, x):
+            return x * getattr(tensor_for(x).float().sum(), read)()
+
+    with pytest.raises(Unreplayable):
+        captured(Reading(), torch.ones(2, 2))
 
 
 def test_a_layer_that_may_need_the_causal_hint_gets_it():

@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+from harness import in_new_process
 from torch.nn import functional as F
 
 pytestmark = [pytest.mark.xla, pytest.mark.engine("jax")]
@@ -105,3 +106,47 @@ def test_a_result_with_several_readers_is_computed_once(runtime):
     x.cpu()
     (program,) = cache._in_memory.values()
     assert program.as_text().count(" subtract(") == 12
+
+
+def test_a_mesh_of_one_device_has_the_same_forms():
+    import jax
+
+    from sparkgap.engines.jax.mesh import MeshTarget
+
+    where = MeshTarget(jax.devices("cpu")[:1], {"data": 1})
+    assert "optimization_barrier" in str(jax.make_jaxpr(where.shared)(jax.numpy.ones(2)))
+
+
+def test_passes_that_the_user_has_turned_off_stay_off(runtime, monkeypatch):
+    from sparkgap.engines.jax import cache
+
+    monkeypatch.setenv("XLA_FLAGS", "--xla_disable_hlo_passes=cse,algsimp --xla_dump_hlo_as_text=false")
+    cache._in_memory.clear()
+    torch.ones(7, 5).to(runtime.device).neg().neg().cpu()
+    (program,) = cache._in_memory.values()
+    assert program.as_text().count(" negate(") == 2
+
+
+@pytest.mark.parametrize("left", [True, False])
+def test_triangular_systems(runtime, same_on_both, platform, left):
+    def solve(a, b):
+        return torch.linalg.solve_triangular(a / 4, b, upper=left, left=left, unitriangular=True)
+
+    same_on_both(solve, [2, 1, 4, 4], [3, 4, 4])
+    assert runtime.new_cpu_operators() == {}
+
+
+def test_kernels_that_use_the_pool_of_threads_do_not_hang_side_by_side():
+    in_new_process("""
+        import faulthandler, os
+        if hasattr(os, "sched_setaffinity"):  # The pool has a thread for each core.
+            os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+        import lightning, sparkgap.fabric, torch
+        fabric = lightning.Fabric(strategy=sparkgap.fabric.SingleDeviceXLAStrategy())
+        fabric.launch()
+        images = [torch.randn(16, 256, 256).to(fabric.device) for _ in range(6)]
+        faulthandler.dump_traceback_later(120, exit=True)
+        for _ in range(10):
+            sum(torch.fft.irfft2(torch.fft.rfft2(x * 2) * x[..., :129]).sum() for x in images).item()
+            sum(torch.linalg.solve_triangular(x / 256, x, upper=True, unitriangular=True).sum() for x in images).item()
+    """)

@@ -59,7 +59,7 @@ class Kernel:
         """The plan for a call, if it has one, and what to record it with."""
         if len(tape.current.nodes) > _MAX_NODES:
             launches.flush()
-        key: list[Any] = [torch.get_default_dtype(), target.current.platform, target.current.is_mesh, *kwargs]
+        key: list[Any] = [torch.get_default_dtype(), target.current.platform, target.current.is_plain_cpu, *kwargs]
         operands: list[Tensor] = []
         lifted: dict[str, Any] = {}
         for name, value in (*zip(self._names, args, strict=False), *kwargs.items()):

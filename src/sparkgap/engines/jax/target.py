@@ -1,5 +1,7 @@
 """Where programs run. All transfers, compiles and launches pass through here."""
 
+import os
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -17,10 +19,12 @@ from sparkgap.engines.jax.tensors import Form
 Shapes = Collection[tuple[int, ...]]
 # With excess precision, XLA would drop a rounding to bfloat16 that the user asked for.
 _OPTIONS = {"xla_allow_excess_precision": False}
-# The first drops NaN in `max`, and so in relu and clipping. The second's fusions are slower than XLA's own loops.
-_CPU_OPTIONS = {"xla_cpu_enable_fast_min_max": False, "xla_cpu_experimental_ynn_fusion_type": ""}
-# This pass would take out the barriers of `Target.shared` before fusion.
-_PLAIN_CPU_OPTIONS = {"xla_disable_hlo_passes": "cse_barrier_expander"}
+_CPU_OPTIONS = {
+    "xla_cpu_enable_fast_min_max": False,  # It drops NaN in `max`, and so in relu and clipping.
+    "xla_cpu_experimental_ynn_fusion_type": "",  # Its fusions are slower than XLA's own loops.
+    # With it, jax 0.11 hangs once each thread of the pool is in an FFT. Products and convolutions use the pool anyway.
+    "xla_cpu_multi_thread_eigen": False,
+}
 
 
 class Target:
@@ -41,7 +45,7 @@ class Target:
     @property
     def is_plain_cpu(self) -> bool:
         """Some lowerings have another form for one device of the CPU backend."""
-        return self.platform == "cpu" and not self.is_mesh
+        return self.platform == "cpu" and len(self.devices) == 1
 
     def sharding(self, spec: Spec, shape: Sequence[int]) -> Any:
         return self.whole
@@ -94,13 +98,20 @@ class Target:
         `weights` has the shapes of those that a step trains, and is None for work that is traced.
         """
         given, wanted = self._shardings(forms, origins, results, weights)
-        options = _OPTIONS | (_CPU_OPTIONS if self.platform == "cpu" else {})
         with arrays.settings():
             lowered = traced(function, forms, given, wanted, donated).lower()
-            program = cache.compiled(lowered, self.devices, options | (_PLAIN_CPU_OPTIONS if self.is_plain_cpu else {}))
+            program = cache.compiled(lowered, self.devices, self._options())
         shardings = [asked or self._plain(got) for asked, got in zip(wanted, program.output_shardings, strict=True)]
         strays = {i: sharding for i, sharding in enumerate(given) if sharding != forms[i].sharding}
         return Executable(self, program, strays, list(map(placed, results, shardings)))
+
+    def _options(self) -> dict[str, Any]:
+        options: dict[str, Any] = _OPTIONS | (_CPU_OPTIONS if self.platform == "cpu" else {})
+        if self.is_plain_cpu:
+            # That pass would take out the barriers of `shared` before fusion. The option replaces the user's flag.
+            others = re.findall(r"--xla_disable_hlo_passes=['\"]?([\w,.-]+)", os.environ.get("XLA_FLAGS", ""))
+            options["xla_disable_hlo_passes"] = ",".join([*others, "cse_barrier_expander"])
+        return options
 
     def try_out(self, function: Callable[..., Any], kinds: Sequence[Any]) -> None:
         """Raise the compiler's error, if it has one for this function."""

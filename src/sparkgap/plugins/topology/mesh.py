@@ -75,8 +75,8 @@ class Mesh(Topology):
         state = (*module.parameters(), *module.buffers())
         self.hosts.share_weights([tensor for tensor in state if not is_lazy(tensor) and tensor.is_cpu])
         placement.to_device(module, engine, lambda ts: engine.upload(ts, [specs.get(id(t), ()) for t in ts]))
-        if not engine.splits_joined_rows and self._plan.mesh.get(DATA, 1) > 1:
-            _name_repeated_work(module)
+        if self._plan.mesh.get(DATA, 1) > 1:
+            _name_repeated_work(module, engine)
 
     @override
     def loadable(self, saved: Any, optimizer: Any, engine: Engine) -> Any:
@@ -113,12 +113,23 @@ host_index = property(lambda strategy: strategy._topology.hosts.index)
 host_count = property(lambda strategy: strategy._topology.hosts.count)
 
 
-def _name_repeated_work(model: Module) -> None:
-    if names := [name for name, module in model.named_modules() if isinstance(module, MultiheadAttention)]:
+def _name_repeated_work(model: Module, engine: MeshEngine) -> None:
+    if names := [name for name, module in model.named_modules() if _stacks_experts(module)]:
+        rank_zero_info(
+            f"sparkgap: {names[0] or 'the model'} is a mixture of experts. If it uses grouped_mm, as Hugging Face's do by "
+            "default, each device computes that for the whole batch, which is slow."
+        )
+    names = [name for name, module in model.named_modules() if isinstance(module, MultiheadAttention)]
+    if names and not engine.splits_joined_rows:
         rank_zero_info(
             f"sparkgap: {names[0] or 'the model'} is an nn.MultiheadAttention, whose projections each device computes "
             "for the whole batch under torch_xla, which is slow. The JAX engine, sparkgap[jax], splits them."
         )
+
+
+def _stacks_experts(module: Module) -> bool:
+    weights = [each for each in module.parameters(recurse=False) if not is_lazy(each)]
+    return hasattr(module, "num_experts") and any(weight.dim() == 3 for weight in weights)
 
 
 def _check_launch(hosts: int, num_nodes: int) -> None:

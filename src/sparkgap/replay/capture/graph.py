@@ -204,6 +204,8 @@ class _Split:
             return self._output(holder)
         if node in self._aliases:
             return self._aliases[node]
+        if made_leaf := next((user for user in node.users if user.target == "requires_grad_"), None):
+            raise Unreplayable("changes requires_grad of a tensor that outlives the step", node_location(made_leaf))
         if dynamo.is_detach(node):
             return self.host.call_method("detach", (self._output(node.all_input_nodes[0]),))
         if node not in self._slots:
@@ -239,10 +241,9 @@ def _checkpoint(engine: ReplayEngine) -> Callable[..., Any]:
 
 def refuse_dead_checkpoint(node: fx.Node) -> None:
     """A reentrant region gets no gradients unless an argument needs one, but Dynamo adds its weights to those."""
-    values = [
-        value for value in map(example, node.all_input_nodes) if isinstance(value, Tensor) and value.requires_grad
-    ]
-    if node.kwargs.get("use_reentrant") is not False and values and all(value.is_leaf for value in values):
+    trained = [each for each in node.all_input_nodes if getattr(example(each), "requires_grad", False)]
+    are_weights = all(each.op == "placeholder" and example(each).is_leaf for each in trained)
+    if node.kwargs.get("use_reentrant") is not False and trained and are_weights:
         raise Unreplayable(
             "checkpoints a region whose arguments need no gradient", node_location(node), "Pass use_reentrant=False."
         )

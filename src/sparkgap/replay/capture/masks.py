@@ -29,7 +29,7 @@ def as_indices(indexed: Tensor, subscripts: tuple[Any, ...], example: Example) -
             first = _first_dimension(indexed, subscripts, position, example)
             # Indices would not raise for a mask of the wrong shape.
             fits = first is not None and indexed.shape[first : first + value.dim()] == value.shape
-            if fits and (mask := _evaluate(subscript, example)) is not None:
+            if fits and (mask := evaluate(subscript, example)) is not None:
                 found[position] = mask.nonzero().T.contiguous().unbind()
     return found
 
@@ -48,7 +48,7 @@ def _first_dimension(indexed: Tensor, subscripts: tuple[Any, ...], position: int
     return indexed.dim() - sum(widths[position:]) if is_from_end else sum(widths[:position])
 
 
-def _evaluate(mask: fx.Node, example: Example) -> Tensor | None:
+def evaluate(mask: fx.Node, example: Example) -> Tensor | None:
     """Compute a node on the CPU, unless it depends on an input of the graph or on chance."""
     needed = _history(mask, example)
     if needed is None:
@@ -95,7 +95,8 @@ def _history(mask: fx.Node, example: Example) -> set[fx.Node] | None:
             if user.target is operator.setitem:
                 may_write = user.args[0] is node
             else:
-                may_write = not results or not memory.isdisjoint(map(storage_id, results))
+                calls_graph = any(each.op == "get_attr" for each in user.all_input_nodes)
+                may_write = calls_graph or not results or not memory.isdisjoint(map(storage_id, results))
             if may_write:
                 waiting.append(user)
     return needed

@@ -34,6 +34,11 @@ Function = Callable[..., Sequence[Any]]
 """Takes tensors and constants, may change the tensors in place, and returns new tensors and constants."""
 
 
+class TooManyShapes(Unreplayable):
+    def __init__(self) -> None:
+        super().__init__(f"gets more than {MAX_VARIANTS} shapes", remedy=shapes.REMEDY)
+
+
 class Shop(Protocol):
     """What pieces need of the run."""
 
@@ -44,6 +49,8 @@ class Shop(Protocol):
     def start_piece(self, location: str | None) -> None: ...
 
     def note_traced(self, cause: Unreplayable) -> None: ...
+
+    def note_on_host(self, cause: Unreplayable) -> None: ...
 
     def found(self, stack: Sequence[Frame], cause: Unreplayable) -> Fallback: ...
 
@@ -65,7 +72,7 @@ class Piece:
         variant = self._variants.get(key)
         if variant is None:
             if len(self._variants) == MAX_VARIANTS:
-                raise Unreplayable(f"gets more than {MAX_VARIANTS} shapes", remedy=shapes.REMEDY)
+                raise TooManyShapes
             try:
                 variant = self._variants[key] = _Variant(self, args)
             except Unreplayable as cause:
@@ -74,6 +81,11 @@ class Piece:
         if isinstance(variant, Unreplayable):
             raise variant.fresh()
         return variant(args)
+
+    @property
+    def is_pure(self) -> bool:
+        """Whether it has been compiled for all its arguments so far, and changes none of them."""
+        return all(isinstance(each, _Variant) and not each.changes_inputs for each in self._variants.values())
 
 
 @dataclass
@@ -132,6 +144,10 @@ class _Variant:
                 raise Unreplayable("changes a tensor in place and also uses a view of it")
         outputs = _Launch.apply(self, self._lasting(tensors), *tensors) if self.differentiable else self._run(tensors)
         return [outputs[index] if is_tensor else index for is_tensor, index in self._results]
+
+    @property
+    def changes_inputs(self) -> bool:
+        return bool(self._mutated or self._bumped)
 
     def launch(self, tensors: Sequence[Tensor], inputs: list[Tensor]) -> tuple[Sequence[Tensor], _Record]:
         random_state = self._engine.stream_position() if self._draws else None

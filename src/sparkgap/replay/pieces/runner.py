@@ -130,6 +130,10 @@ class Pieces:
         if location := cause.location or self._line:
             self._watch.note_break(Fallback(cause.reason, location, cause.remedy))
 
+    def note_on_host(self, cause: Unreplayable) -> None:
+        if self._line:
+            self._watch.note_break(Fallback(f"{cause.reason}, and is computed on the host", self._line, _KEEP_SHAPES))
+
     def _stop_clock(self) -> None:
         """Charge the host's work since a break to that break. Waiting for the device and compiling do not count."""
         self._settle()

@@ -11,8 +11,8 @@ from sparkgap.engines.base import DeviceLost, HostRoundTrip
 from sparkgap.replay.capture import dynamo
 from sparkgap.replay.capture.dynamo import reasons
 from sparkgap.replay.capture.graph import needs_host, refuse_dead_checkpoint
-from sparkgap.replay.pieces import boxes, cutting, facts, offsets
-from sparkgap.replay.pieces.piece import Piece, Shop
+from sparkgap.replay.pieces import boxes, cutting, facts, offsets, on_host
+from sparkgap.replay.pieces.piece import Piece, Shop, TooManyShapes
 from sparkgap.report.record import Unreplayable
 
 
@@ -69,6 +69,8 @@ class _Run:
         self._module = fx.GraphModule(Module(), graph)
         self._piece = Piece(self._rehearsed, shop, rereads=any(map(dynamo.has_subgraphs, graph.nodes)))
         self._parts: Callable[..., Any] | None = None
+        self._elements = 0
+        """The most that it has computed in one call."""
         lines = list(filter(None, map(dynamo.node_location, graph.nodes)))
         self._location = lines[0] if lines else None
 
@@ -76,6 +78,7 @@ class _Run:
         if self._parts:
             return self._parts(*args)
         self._shop.start_piece(self._location)
+        suits_host = False
         try:
             return self._piece(*args)
         except _Stuck as stuck:
@@ -83,27 +86,44 @@ class _Run:
             _set_apart(stuck.node, needs_host(cause, None) if isinstance(cause, HostRoundTrip) else None, self._shop)
             self._parts = _cut(self._module.graph, self._module, self._shop)
         except Unreplayable as cause:
-            self._shop.note_traced(cause)
+            suits_host = isinstance(cause, TooManyShapes) and self._suits_host(args)
+            (self._shop.note_on_host if suits_host else self._shop.note_traced)(cause)
+        if suits_host:
+            return on_host.compute(self._module, self._shop.engine, args)
         return (self._parts or self._module.forward)(*args)
 
     def _rehearsed(self, *args: Any) -> Sequence[Any]:
         interpreter = _Interpreter(self._module, self._shop.engine)
         interpreter.extra_traceback = False
-        return interpreter.run(*args)
+        results = interpreter.run(*args)
+        self._elements = max(self._elements, interpreter.elements)
+        return results
+
+    def _suits_host(self, args: Sequence[Any]) -> bool:
+        """An engine that is not lazy runs any shape without a compile."""
+        is_small = max(self._elements, _count(args)) <= on_host.MAX_ELEMENTS
+        return is_small and self._shop.engine.is_lazy and self._piece.is_pure and not self._piece.rereads
+
+
+def _count(values: Any) -> int:
+    return sum(tensor.numel() for tensor in tensors_in(values))
 
 
 class _Interpreter(fx.Interpreter):
     def __init__(self, module: fx.GraphModule, engine: Any) -> None:
         super().__init__(module)
         self._engine = engine
+        self.elements = 0
 
     def run_node(self, n: fx.Node) -> Any:
         try:
             if dynamo.is_checkpoint(n):
                 args, options = self.fetch_args_kwargs_from_env(n)
                 return self._engine.recomputed(*args, **options)
-            return super().run_node(n)
+            result = super().run_node(n)
         except DeviceLost:
             raise
         except Exception as error:  # Running the operation as it stands shows whether this is the user's own error.
             raise _Stuck(n) from error
+        self.elements += _count(result) if n.op.startswith("call") else 0
+        return result

@@ -1,6 +1,7 @@
 """Matrix products, triangular systems, distances and Fourier transforms."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -70,7 +71,11 @@ def _solved(shape: Sequence[int], a: Array, b: Array, upper: bool, left: bool, u
     if a.dtype != b.dtype or a.dtype not in (jnp.float32, jnp.float64):
         raise NotImplementedError
     a, b = jnp.broadcast_to(a, (*shape[:-2], *a.shape[-2:])), jnp.broadcast_to(b, shape)
-    return lax.linalg.triangular_solve(a, b, left_side=left, lower=not upper, unit_diagonal=unitriangular)
+    solve = partial(lax.linalg.triangular_solve, left_side=left, lower=not upper, unit_diagonal=unitriangular)
+    if target.current.platform != "cpu":
+        return solve(a, b)
+    # For a batch, that backend's kernel waits for the other threads of its pool, which hangs if all of them do.
+    return lax.map(lambda pair: solve(*pair), (a.reshape(-1, *a.shape[-2:]), b.reshape(-1, *shape[-2:])))
 
 
 def _distances(a: Array, b: Array, order: float, *_: Any) -> Array:

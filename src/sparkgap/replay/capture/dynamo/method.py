@@ -80,7 +80,12 @@ class GuardedMethod:
         """Add a variant for the present state and call it. Raises Unreplayable before the method has any effect."""
         try:
             self._interception = _Interception(self._policy)
-            with settings.compiling(), rewrites.assigning_data(), self._interception.installed():
+            with (
+                settings.compiling(),
+                rewrites.assigning_data(),
+                rewrites.making_leaves(),
+                self._interception.installed(),
+            ):
                 result = self._compile(owner, name, args, kwargs)
         except torch._dynamo.exc.TorchDynamoException as error:
             raise _explain(error) from error

@@ -200,6 +200,9 @@ def assigning_data() -> Iterator[None]:
                     tx.popn(2)
                     tx.output.create_proxy("call_function", nodes.assign_data, proxies, {})
                     return None
+        if instruction.argval == "requires_grad" and _has_flag_already(tx.stack[-1].realize(), tx.stack[-2].realize()):
+            tx.popn(2)
+            return None
         return stock(tx, instruction)
 
     with (
@@ -212,3 +215,40 @@ def assigning_data() -> Iterator[None]:
             table[dis.opmap["STORE_ATTR"]] = store
             stack.enter_context(mock.patch.object(kind, "dispatch_table", table))
         yield
+
+
+def _has_flag_already(tensor: Any, flag: Any) -> bool:
+    if type(tensor) is not TensorVariable or not isinstance(flag, ConstantVariable):
+        return False
+    value = example(tensor.as_proxy().node)
+    return bool(value.is_leaf and value.requires_grad is flag.value)
+
+
+@contextmanager
+def making_leaves() -> Iterator[None]:
+    """Record `requires_grad_()` on a tensor that the step has made, as Hugging Face does for adapters' embeddings.
+
+    Nothing fills that tensor's `.grad`, so the graph must not return it.
+    """
+    stock = TensorVariable.call_method
+
+    def call(variable: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+        if name != "requires_grad_" or not _can_become_leaf(
+            variable.as_proxy().node, tx.output, [*args, *kwargs.values()]
+        ):
+            return stock(variable, tx, name, args, kwargs)
+        proxy = tx.output.create_proxy("call_method", name, (variable.as_proxy(),), {})
+        proxy.node.meta[_EXAMPLE] = example(variable.as_proxy().node).requires_grad_()
+        variable.requires_grad = True
+        return variable
+
+    with mock.patch.object(TensorVariable, "call_method", call):
+        yield
+
+
+def _can_become_leaf(node: fx.Node, output: Any, flags: list[Any]) -> bool:
+    value = example(node)
+    turns_on = all(isinstance(each, ConstantVariable) and each.value is True for each in flags)
+    is_new = node.op != "placeholder" and [each for each in output.graph.nodes if example(each) is value] == [node]
+    is_outermost = output.current_tracer.parent is None
+    return turns_on and is_new and is_outermost and value.is_floating_point() and not value.requires_grad

@@ -22,7 +22,7 @@ from torch._dynamo.variables.user_defined import UserDefinedObjectVariable
 from torch._guards import TracingContext
 
 from sparkgap.core import locations
-from sparkgap.replay.capture.dynamo import regions, rewrites
+from sparkgap.replay.capture.dynamo import answers, regions, rewrites
 from sparkgap.replay.capture.dynamo.guards import one_for_all_hooks
 from sparkgap.report.record import Unreplayable
 
@@ -91,6 +91,7 @@ def compiling() -> Iterator[None]:
             torch._dynamo.config.patch(_CONFIG),
             warnings.catch_warnings(),
             rewrites.rewriting(),
+            answers.answering(),
             regions.allowing_restored_attributes(),
             one_for_all_hooks(),
             mock.patch.object(WrapperUserFunctionVariable, "call_function", call_wrapper),

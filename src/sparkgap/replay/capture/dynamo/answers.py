@@ -1,0 +1,75 @@
+"""Questions that libraries ask amid a step, and at which Dynamo would break although the answer never changes."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import fx
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch._dynamo.variables import BuiltinVariable, ConstantVariable, TensorVariable
+
+from sparkgap.replay.capture import dynamo, masks
+
+_PLAIN_TYPES = (bool, int, float, str, torch.Tensor)
+_TENSOR_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+@contextmanager
+def answering() -> Iterator[None]:
+    with _about_types(), _about_constants():
+        yield
+
+
+@contextmanager
+def _about_types() -> Iterator[None]:
+    """torchaudio's spectrograms ask `torch.jit.isinstance`, and peft asks for the module of a weight's class."""
+    stock_call, stock_load = InstructionTranslatorBase.call_function, InstructionTranslatorBase._load_attr
+
+    def call(tx: Any, callee: Any, args: Any, kwargs: Any) -> None:
+        if _is_among(callee, [torch.jit.isinstance]) and len(args) == 2 and _is_among(args[1], _PLAIN_TYPES):
+            callee = BuiltinVariable(isinstance)
+        return stock_call(tx, callee, args, kwargs)
+
+    def load(tx: Any, attribute: Any) -> None:
+        if getattr(attribute, "argval", attribute) != "__module__" or not _is_among(tx.stack[-1], _TENSOR_TYPES):
+            return stock_load(tx, attribute)
+        tx.push(ConstantVariable.create(_object_of(tx.pop()).__module__))
+
+    with (
+        mock.patch.object(InstructionTranslatorBase, "call_function", call),
+        mock.patch.object(InstructionTranslatorBase, "_load_attr", load),
+    ):
+        yield
+
+
+def _is_among(variable: Any, choices: Any) -> bool:
+    return any(_object_of(variable) is each for each in choices)
+
+
+def _object_of(variable: Any) -> Any:
+    fields = vars(variable.realize())
+    return fields.get("value", fields.get("fn"))
+
+
+def _about_constants() -> AbstractContextManager[Any]:
+    """As in MONAI's `torch.arange(2, x.dim()).tolist()`."""
+    stock = TensorVariable.call_method
+
+    def call(variable: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+        is_read = name in ("item", "tolist") and not args and not kwargs
+        value = _constant(variable.as_proxy().node, tx.output.graph) if is_read else None
+        if value is None or (name == "item" and value.numel() != 1):
+            return stock(variable, tx, name, args, kwargs)
+        return ConstantVariable.create(getattr(value, name)())
+
+    return mock.patch.object(TensorVariable, "call_method", call)
+
+
+def _constant(node: fx.Node, present: fx.Graph) -> torch.Tensor | None:
+    """An inner graph may have written to a tensor of an outer one, and hidden Python may read anything."""
+    if node.graph is not present or any(map(dynamo.is_opaque, present.nodes)):
+        return None
+    value = masks.evaluate(node, dynamo.example)
+    return value if value is not None and value.dtype == dynamo.example(node).dtype else None
