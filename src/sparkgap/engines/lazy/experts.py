@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from sparkgap.core import torch_operators, torch_private
 from sparkgap.engines import host
@@ -31,7 +30,7 @@ def grouped_product(rows: Tensor, weights: Tensor, offs: Tensor) -> Tensor:
     count, groups, device = len(rows), len(weights), rows.device
     height = max(1, -(-count // groups))
     ends = offs.long().clamp(0, count)
-    starts = F.pad(ends[:-1], (1, 0))
+    starts = torch.cat([ends.new_zeros(1), ends[:-1]])
     spares = torch.arange(max(0, count - 1) // height, device=device)
     needs = (ends - starts - 1).clamp(min=0) // height
     needs_so_far = needs.cumsum(0)
@@ -40,7 +39,8 @@ def grouped_product(rows: Tensor, weights: Tensor, offs: Tensor) -> Tensor:
     places = torch.cat([starts, firsts])[:, None] + torch.arange(height, device=device)
     # What a tile lacks is read from one more row, of zeros, and written to one more row, which is dropped.
     places = places.masked_fill(places >= torch.cat([ends, ends[owners]])[:, None], count).flatten()
-    tiles = F.pad(rows, (0, 0, 0, 1)).index_select(0, places).view(groups + len(spares), height, rows.shape[1])
+    padded = torch.cat([rows, rows.new_zeros(1, rows.shape[1])])
+    tiles = padded.index_select(0, places).view(groups + len(spares), height, rows.shape[1])
     with torch.autocast(device.type, enabled=False):  # It leaves torch's own operator alone.
         products = [tiles[:groups].bmm(weights), tiles[groups:].bmm(weights.index_select(0, owners))]
         result = rows.new_zeros(count + 1, weights.shape[2]).index_add(0, places, torch.cat(products).flatten(0, 1))

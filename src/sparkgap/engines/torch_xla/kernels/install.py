@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sparkgap.core import torch_private
 from sparkgap.engines.lazy import autocast, experts, norms, sparse
-from sparkgap.engines.torch_xla.kernels import convolutions, guard, lowerings, repairs, resizing
+from sparkgap.engines.torch_xla.kernels import convolutions, guard, lowerings, repairs, resizing, scatters
 
 
 @contextmanager
@@ -26,6 +26,7 @@ def corrected_kernels(on_host: bool, on_mesh: bool) -> Iterator[None]:
             lowerings.plain_attention(library)
             if on_mesh:
                 lowerings.layer_norm_by_rows(library)
+                scatters.with_narrow_indices(library)
             elif on_host:
                 lowerings.column_sums_as_products(library)
                 convolutions.convolutions_as_products(library)
