@@ -52,14 +52,14 @@ def _selection(function, x, k, dim=-1, *args, **kwargs):
 
 
 def _stable(function, x, *args, **kwargs):
-    """The order of equal elements is open, and on the CPU depends on the processor. XLA keeps it."""
-    if not x.is_cpu:
+    """The order of equal elements is open, and on the CPU depends on the processor. The JAX engine keeps it."""
+    if x.device.type == "jax":
         return function(x, *args, **kwargs)
     return function(x, **{**dict(zip(("dim", "descending"), args, strict=False)), **kwargs, "stable": True})
 
 
 def _stable_rows(function, x, **kwargs):
-    return function(x, **kwargs) if kwargs or not x.is_cpu else x.sort(dim=0, stable=True).values
+    return function(x, **kwargs) if kwargs or x.device.type == "jax" else x.sort(dim=0, stable=True).values
 
 
 def _counted(function, x, *args, **kwargs):

@@ -116,8 +116,8 @@ host_count = property(lambda strategy: strategy._topology.hosts.count)
 def _name_repeated_work(model: Module, engine: MeshEngine) -> None:
     if names := [name for name, module in model.named_modules() if _stacks_experts(module)]:
         rank_zero_info(
-            f"sparkgap: {names[0] or 'the model'} is a mixture of experts. If it uses grouped_mm, as Hugging Face's do by "
-            "default, each device computes that for the whole batch, which is slow."
+            f"sparkgap: {names[0] or 'the model'} is a mixture of experts. If it uses grouped_mm, as Hugging Face's "
+            "do by default, each device computes that for the whole batch, which is slow."
         )
     names = [name for name, module in model.named_modules() if isinstance(module, MultiheadAttention)]
     if names and not engine.splits_joined_rows:
