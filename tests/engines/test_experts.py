@@ -78,3 +78,20 @@ def test_histc_counts_integers_as_the_cpu_counts_floats(runtime, dtype, bins, lo
 def test_hugging_faces_experts_with_checkpointing(replay, precision, tolerance):
     run = matches_cpu(Experts, replay, tolerance, precision=precision, limit_train_batches=3, limit_val_batches=0)
     assert run.report.cpu_operators == {}
+
+
+@pytest.mark.xla
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_a_loss_that_balances_the_experts(is_checkpointed):
+    """A hook collects the router's logits, which within a region is a lasting change."""
+
+    class Balanced(Experts):
+        def build(self):
+            model = super().build()
+            model.config.output_router_logits, model.router_aux_loss_coef = True, 1.0
+            if not is_checkpointed:
+                model.activation_checkpointing_disable()
+            return model
+
+    run = matches_cpu(Balanced, tolerance=1e-4, limit_train_batches=2, limit_val_batches=0)
+    assert run.steps == ((0, 2) if is_checkpointed else (2, 0))

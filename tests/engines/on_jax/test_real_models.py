@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import matches_cpu
+from harness import fit, matches_cpu
 from models import Gentle
 from torch.nn import functional as F
 
@@ -32,6 +32,50 @@ def test_language_models(name):
 
     run = matches_cpu(Language, tolerance=1e-4, limit_train_batches=2, limit_val_batches=0)
     assert run.report.cpu_operators == {}
+
+
+def test_a_model_of_images_and_text_is_replayed_from_its_first_step():
+    import transformers
+
+    class Captioning(Gentle):
+        first_words = 4
+
+        def build(self):
+            vision = transformers.CLIPVisionConfig(
+                **SMALL, intermediate_size=8, image_size=4, patch_size=2, num_channels=1
+            )
+            text = transformers.LlamaConfig(**SMALL, intermediate_size=8)
+            config = transformers.LlavaConfig(
+                vision_config=vision, text_config=text, image_token_index=15, vision_feature_layer=-1
+            )
+            return transformers.LlavaForConditionalGeneration(config)
+
+        def loss(self, batch):
+            places = torch.arange(16, device=self.device) - batch[1][:, None]
+            tokens = (batch[0] > 0).long().masked_fill((places >= 0) & (places < self.first_words), 15)
+            return self.net(input_ids=tokens, pixel_values=batch[0].view(-1, 1, 4, 4), labels=tokens).loss
+
+    flags = {"limit_train_batches": 2, "limit_val_batches": 0}
+    assert matches_cpu(Captioning, "require", 1e-4, **flags).steps == (2, 0)
+    with pytest.raises(ValueError, match=r"A check at .* has failed"):
+        fit(type("Miscounted", (Captioning,), {"first_words": 3}), "require", **flags)
+
+
+@pytest.mark.parametrize("expands", [True, False])
+@pytest.mark.parametrize("shape", [[3, 4, 2], [3, 4, 1], [3, 1, 2], [3, 1, 1], [4, 1], []])
+def test_masked_scatter(runtime, same_on_both, shape, expands):
+    def fill(x, source):
+        mask = (torch.arange(x.numel())[: torch.Size(shape).numel()] % 3 != 1).view(shape).to(x.device)
+        return x.masked_scatter(mask.expand_as(x) if expands else mask, source)
+
+    same_on_both(fill, [3, 4, 2], [5, 5])
+    assert runtime.new_cpu_operators() == {}
+
+
+def test_masked_scatter_refuses_a_source_that_is_too_short(runtime):
+    x = torch.ones(3, 2).to(runtime.device)
+    with pytest.raises(IndexError, match="selects more elements than its source has"):
+        x.masked_scatter(x[:, :1] > 0, x.flatten()[:5]).cpu()
 
 
 @pytest.mark.parametrize("shape", [[4, 3], [2, 3, 2]])

@@ -27,6 +27,11 @@ def _no_distribution(weights: Tensor, *_: Any, **__: Any) -> Tensor:
     return ~((weights >= 0) & (weights < torch.inf)).all(-1) | (weights.sum(-1) <= 0)
 
 
+def _too_few(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    repeats = torch.broadcast_shapes(x.shape, mask.shape).numel() // max(1, mask.numel())
+    return mask.sum() * repeats > source.numel()
+
+
 _PROBABILITY = "got a probability that is NaN or outside 0 to 1."
 DOMAINS: dict[str, Domain] = {
     **dict.fromkeys(
@@ -36,6 +41,7 @@ DOMAINS: dict[str, Domain] = {
     "binary_cross_entropy": (_PROBABILITY, lambda x, target, *_: _improbable(x, target)),
     "bernoulli": (_PROBABILITY, lambda p, **_: _improbable(p)),
     "bernoulli_.Tensor": (_PROBABILITY, lambda x, p, **_: _improbable(p)),
+    "masked_scatter": ("got a mask that selects more elements than its source has.", _too_few),
     "multinomial": ("got weights that are negative, not finite or all zero.", _no_distribution),
 }
 

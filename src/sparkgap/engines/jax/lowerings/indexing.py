@@ -1,6 +1,7 @@
 """Operators that read or write at indices. One that is out of range is reported apart, by `lazy.bounds`."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,10 @@ from jax import numpy as jnp
 
 from sparkgap.engines.jax.arrays import Array
 from sparkgap.engines.jax.lowerings.table import is_floating, lowering, table
+from sparkgap.engines.jax.views import Layout
 
+_MAX_PAIRS = 2**26
+"""Beyond so many comparisons, the host's sort is quicker."""
 _COMBINE = {"sum": "add", "mean": "add", "add": "add", "prod": "mul", "multiply": "mul", "amax": "max", "amin": "min"}
 
 
@@ -104,6 +108,42 @@ def _put_flat(x: Array, index: Array, source: Array, accumulate: bool) -> Array:
     if index.size != source.size:
         raise NotImplementedError
     return _put(x.ravel(), [index.ravel()], source.ravel(), accumulate)
+
+
+def _selected_rows(mask: Array, layout: Layout, shape: Sequence[int]) -> tuple[Array, Array, int]:
+    """Which rows a mask selects, each one's place among those, and their length. A mask is the same along a row."""
+    steps = [0] * (len(shape) - mask.ndim) + [step * (size > 1) for size, step in zip(*layout[1:], strict=True)]
+    leading = max((dim + 1 for dim, step in enumerate(steps) if step), default=0)
+    chosen = jnp.broadcast_to(mask, shape)[(slice(None),) * leading + (0,) * (len(shape) - leading)].ravel()
+    return chosen, jnp.cumsum(chosen, dtype=np.int32) - 1, math.prod(shape[leading:])
+
+
+@lowering("masked_scatter.default", needs_shape=True, needs_layouts=True)
+def _masked_scatter(shape: Sequence[int], layouts: Sequence[Layout], x: Array, mask: Array, source: Array) -> Array:
+    """A source that is too short is reported apart, by `lazy.domains`."""
+    chosen, places, length = _selected_rows(mask, layouts[1], shape)
+    if source.size < length or len(chosen) >= 2**31:
+        raise NotImplementedError
+    rows = source.ravel()[: source.size // length * length].reshape(-1, length).at[places].get(mode="clip")
+    return jnp.where(chosen[:, None], rows, jnp.broadcast_to(x, shape).reshape(-1, length))
+
+
+@lowering("masked_scatter_backward", needs_layouts=True)
+def _masked_scatter_backward(layouts: Sequence[Layout], grad: Array, mask: Array, sizes: Sequence[int]) -> Array:
+    shape = jnp.broadcast_shapes(grad.shape, mask.shape)
+    chosen, places, length = _selected_rows(mask, layouts[1], shape)
+    if len(chosen) >= 2**31:
+        raise NotImplementedError
+    rows = jnp.zeros((-(-math.prod(sizes) // length), length), grad.dtype)
+    values = jnp.broadcast_to(grad, shape).reshape(-1, length)
+    return rows.at[jnp.where(chosen, places, len(rows))].set(values, mode="drop").ravel()[: math.prod(sizes)]
+
+
+@lowering("isin.Tensor_Tensor", casts="exact")
+def _is_in(x: Array, choices: Array, assume_unique: bool, invert: bool) -> Array:
+    if x.size * choices.size > _MAX_PAIRS:
+        raise NotImplementedError
+    return (x[..., None] == choices.ravel()).any(-1) != invert
 
 
 @lowering("embedding_dense_backward", casts="wide", takes_empty=True)

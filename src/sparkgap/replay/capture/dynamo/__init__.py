@@ -9,6 +9,8 @@ from torch import fx
 from sparkgap.core import locations
 from sparkgap.core.trees import leaves, tensors_in
 
+EXAMPLE = "example_value"
+
 
 def is_checkpoint(node: fx.Node) -> bool:
     return node.target is torch.ops.higher_order.tag_activation_checkpoint
@@ -16,7 +18,7 @@ def is_checkpoint(node: fx.Node) -> bool:
 
 def example(node: fx.Node) -> Any:
     """A node's value at trace time: fake tensors and symbolic numbers."""
-    return node.meta.get("example_value")
+    return node.meta.get(EXAMPLE)
 
 
 def node_stack(node: fx.Node) -> list[locations.Frame]:

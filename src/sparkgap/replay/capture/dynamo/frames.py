@@ -38,7 +38,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from sparkgap.core import locations, torch_private
 from sparkgap.core.locations import Frame
 from sparkgap.replay.capture import dynamo
-from sparkgap.replay.capture.dynamo import reasons, rewrites, settings
+from sparkgap.replay.capture.dynamo import attributes, reasons, rewrites, settings
 from sparkgap.report.record import Unreplayable
 
 MAX_VARIANTS = 12
@@ -262,7 +262,7 @@ def _compiling(history: _History) -> Iterator[None]:
     with (
         convert_frame.compile_lock,
         settings.compiling(),
-        rewrites.assigning_data(),
+        attributes.assigning_data(),
         # It would compute NumPy's calls with torch, whose dtypes and results differ.
         torch._dynamo.config.patch(trace_numpy=False),
         torch._dynamo.config.patch(capture_dynamic_output_shape_ops=history.follows_masks),

@@ -1,10 +1,9 @@
 """Patches that have Dynamo capture code at which it would break."""
 
-import dis
 import inspect
 import operator
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
@@ -14,9 +13,6 @@ from torch._dynamo.eval_frame import TorchPatcher
 from torch._dynamo.exc import Unsupported
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import (
-    InliningGeneratorInstructionTranslator,
-    InliningInstructionTranslator,
-    InstructionTranslator,
     InstructionTranslatorBase,
 )
 from torch._dynamo.variables import (
@@ -26,15 +22,12 @@ from torch._dynamo.variables import (
     UserDefinedObjectVariable,
     UserFunctionVariable,
 )
-from torch._ops import OpOverloadPacket
 from torch.distributions import Distribution, constraints
 from torch.distributions.utils import lazy_property
 
-from sparkgap.engines.lazy import experts
 from sparkgap.replay.capture import masks, nodes
-from sparkgap.replay.capture.dynamo import example, stand_ins
+from sparkgap.replay.capture.dynamo import EXAMPLE, example, stand_ins
 
-_EXAMPLE = "example_value"
 _VALIDATING = {
     Distribution.__init__.__code__: (torch._is_all_true, "a value of {param} that its constraint does not allow"),
     Distribution._validate_sample.__code__: (torch._is_all_true, "a sample outside its support"),
@@ -53,13 +46,7 @@ def keep_validation() -> None:
 @contextmanager
 def rewriting() -> Iterator[None]:
     """A graph that is captured in the block can be run as it stands, in whole or in part."""
-    with (
-        _standing_in(),
-        _validating_later(),
-        _indexing_by_constants(),
-        _stopping_at_packed_sequences(),
-        _grouping_on_device(),
-    ):
+    with _standing_in(), _validating_later(), _indexing_by_constants(), _stopping_at_packed_sequences():
         yield
 
 
@@ -97,23 +84,15 @@ def _stopping_at_packed_sequences() -> Iterator[None]:
 
 
 @contextmanager
-def _grouping_on_device() -> Iterator[None]:
-    """For Dynamo's sake, Hugging Face's experts trade `grouped_mm` for an operator that reads the groups' sizes."""
-    stock = OutputGraph.create_proxy
-
-    def create(graph: Any, kind: str, target: Any, *rest: Any, **options: Any) -> Any:
-        is_loop = isinstance(target, OpOverloadPacket) and str(target) == "transformers.grouped_mm_fallback"
-        return stock(graph, kind, experts.grouped_product if is_loop else target, *rest, **options)
-
-    with mock.patch.object(OutputGraph, "create_proxy", create):
-        yield
-
-
-@contextmanager
 def _validating_later() -> Iterator[None]:
     stock = InstructionTranslatorBase.call_function
 
     def call(tx: Any, callee: Any, args: Any, kwargs: Any) -> None:
+        if _checks_tensor(callee.realize(), args) and not kwargs:
+            holds = tx.output.create_proxy("call_method", "all", (args[0].as_proxy(),), {})
+            holds.node.meta[EXAMPLE] = example(args[0].as_proxy().node).new_empty(())
+            tx.output.create_proxy("call_function", nodes.require, (holds, "A check", "has failed."), {})
+            return tx.push(ConstantVariable.create(None))
         if tx.f_code not in _VALIDATING:
             return stock(tx, callee, args, kwargs)
         if (answer := _about_a_class(callee.realize(), args)) is not None:
@@ -128,6 +107,12 @@ def _validating_later() -> Iterator[None]:
 
     with mock.patch.object(InstructionTranslatorBase, "call_function", call):
         yield
+
+
+def _checks_tensor(callee: Any, args: Any) -> bool:
+    """Hugging Face's models count an image's tokens in this way."""
+    is_check = vars(callee).get("value", vars(callee).get("fn")) is torch._check_tensor_all and len(args) == 1
+    return is_check and isinstance(args[0].realize(), TensorVariable) and args[0].dtype == torch.bool
 
 
 def _about_a_class(callee: Any, args: Any) -> Any:
@@ -148,7 +133,7 @@ def _indexing_by_constants() -> Iterator[None]:
     def constant(graph: Any, on_host: torch.Tensor, like: torch.Tensor) -> fx.Proxy:
         proxy = stock(graph, "call_function", nodes.constant(on_host, like), (), {})
         with graph.fake_mode:
-            proxy.node.meta[_EXAMPLE] = torch.empty(on_host.shape, dtype=on_host.dtype, device=like.device)
+            proxy.node.meta[EXAMPLE] = torch.empty(on_host.shape, dtype=on_host.dtype, device=like.device)
         return proxy
 
     def create(graph: Any, kind: str, target: Any, args: Any, *rest: Any, **options: Any) -> Any:
@@ -167,88 +152,3 @@ def _indexing_by_constants() -> Iterator[None]:
 
     with mock.patch.object(OutputGraph, "create_proxy", create):
         yield
-
-
-@contextmanager
-def assigning_data() -> Iterator[None]:
-    """Record `tensor.data = value` as it is. Dynamo would write `set_`, and lose track of the old memory."""
-    stock, stock_make = InstructionTranslatorBase.STORE_ATTR, TensorVariable.__init__
-    stock_finish = OutputGraph.compile_subgraph
-    made: list[Any] = []
-
-    def make(variable: Any, *args: Any, **kwargs: Any) -> None:
-        stock_make(variable, *args, **kwargs)
-        if variable.as_proxy().node.op != "placeholder":
-            made.append(variable)
-
-    def finish(graph: Any, *args: Any, **kwargs: Any) -> Any:
-        # Dynamo would read a `tensor.data` or `tensor.T` that the step keeps after the graph, from the last memory.
-        if graph.graph.find_nodes(op="call_function", target=nodes.assign_data):
-            for variable in made:
-                variable.source = None
-        return stock_finish(graph, *args, **kwargs)
-
-    def store(tx: Any, instruction: Any) -> None:
-        if instruction.argval == "data" and tx.output.current_tracer.parent is None:
-            value, tensor = (each.realize() for each in tx.stack[-2:])
-            if type(value) is type(tensor) is TensorVariable:
-                proxies = tensor.as_proxy(), value.as_proxy()
-                old, new = (proxy.node.meta[_EXAMPLE] for proxy in proxies)
-                is_alike = (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device)
-                # The update of a weight belongs to the same program, and would go to the old memory.
-                if is_alike and proxies[0].node.op == "placeholder" and not old.requires_grad:
-                    tx.popn(2)
-                    tx.output.create_proxy("call_function", nodes.assign_data, proxies, {})
-                    return None
-        if instruction.argval == "requires_grad" and _has_flag_already(tx.stack[-1].realize(), tx.stack[-2].realize()):
-            tx.popn(2)
-            return None
-        return stock(tx, instruction)
-
-    with (
-        mock.patch.object(TensorVariable, "__init__", make),
-        mock.patch.object(OutputGraph, "compile_subgraph", finish),
-        ExitStack() as stack,
-    ):
-        for kind in (InstructionTranslator, InliningInstructionTranslator, InliningGeneratorInstructionTranslator):
-            table = list(kind.dispatch_table)
-            table[dis.opmap["STORE_ATTR"]] = store
-            stack.enter_context(mock.patch.object(kind, "dispatch_table", table))
-        yield
-
-
-def _has_flag_already(tensor: Any, flag: Any) -> bool:
-    if type(tensor) is not TensorVariable or not isinstance(flag, ConstantVariable):
-        return False
-    value = example(tensor.as_proxy().node)
-    return bool(value.is_leaf and value.requires_grad is flag.value)
-
-
-@contextmanager
-def making_leaves() -> Iterator[None]:
-    """Record `requires_grad_()` on a tensor that the step has made, as Hugging Face does for adapters' embeddings.
-
-    Nothing fills that tensor's `.grad`, so the graph must not return it.
-    """
-    stock = TensorVariable.call_method
-
-    def call(variable: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
-        if name != "requires_grad_" or not _can_become_leaf(
-            variable.as_proxy().node, tx.output, [*args, *kwargs.values()]
-        ):
-            return stock(variable, tx, name, args, kwargs)
-        proxy = tx.output.create_proxy("call_method", name, (variable.as_proxy(),), {})
-        proxy.node.meta[_EXAMPLE] = example(variable.as_proxy().node).requires_grad_()
-        variable.requires_grad = True
-        return variable
-
-    with mock.patch.object(TensorVariable, "call_method", call):
-        yield
-
-
-def _can_become_leaf(node: fx.Node, output: Any, flags: list[Any]) -> bool:
-    value = example(node)
-    turns_on = all(isinstance(each, ConstantVariable) and each.value is True for each in flags)
-    is_new = node.op != "placeholder" and [each for each in output.graph.nodes if example(each) is value] == [node]
-    is_outermost = output.current_tracer.parent is None
-    return turns_on and is_new and is_outermost and value.is_floating_point() and not value.requires_grad

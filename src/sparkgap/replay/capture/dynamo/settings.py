@@ -22,7 +22,7 @@ from torch._dynamo.variables.user_defined import UserDefinedObjectVariable
 from torch._guards import TracingContext
 
 from sparkgap.core import locations
-from sparkgap.replay.capture.dynamo import answers, regions, rewrites
+from sparkgap.replay.capture.dynamo import answers, hugging_face, regions, rewrites
 from sparkgap.replay.capture.dynamo.guards import one_for_all_hooks
 from sparkgap.report.record import Unreplayable
 
@@ -92,6 +92,7 @@ def compiling() -> Iterator[None]:
             warnings.catch_warnings(),
             rewrites.rewriting(),
             answers.answering(),
+            hugging_face.capturing(),
             regions.allowing_restored_attributes(),
             one_for_all_hooks(),
             mock.patch.object(WrapperUserFunctionVariable, "call_function", call_wrapper),
