@@ -48,6 +48,17 @@ def test_experts_have_one_cpus_result_and_are_named(caplog):
     assert "net.model.layers.0.mlp.experts is a mixture of experts" in caplog.text
 
 
+def test_a_piece_on_the_host_takes_split_weights(monkeypatch):
+    class Masked(models.MLP):
+        def loss(self, batch):
+            chosen = batch[0][:, 0] > 0
+            return F.cross_entropy(self.net[1:](self.net[0](batch[0])[chosen]), batch[1][chosen])
+
+    monkeypatch.setattr("sparkgap.replay.pieces.piece.MAX_VARIANTS", 1)
+    run = matches_one_cpu(Masked, FSDP, rows=64, limit_val_batches=0)
+    assert any("is computed on the host" in each.reason for each in run.report.fallbacks)
+
+
 def test_clipping_after_accumulation_is_not_traced():
     operators = Operators(from_batch=3)
     on_mesh(models.MLP, FSDP, callbacks=lambda: [operators], accumulate_grad_batches=3, gradient_clip_val=0.5)

@@ -286,8 +286,15 @@ def written_in_a_region(x):
     return count
 
 
+def written_by_batch_norm(x):
+    mean = torch.zeros(2)
+    F.batch_norm(x, mean, torch.ones(2), training=True)
+    return mean
+
+
 @pytest.mark.parametrize(
-    "tensor_for", [lambda x: x.sum(), lambda x: torch.rand(()), written_through_a_view, written_in_a_region]
+    "tensor_for",
+    [torch.sum, lambda x: torch.rand(()), written_through_a_view, written_in_a_region, written_by_batch_norm],
 )
 @pytest.mark.parametrize("read", ["item", "tolist"])
 def test_a_read_of_what_may_change_is_not_frozen(tensor_for, read):

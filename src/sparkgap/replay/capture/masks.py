@@ -48,9 +48,12 @@ def _first_dimension(indexed: Tensor, subscripts: tuple[Any, ...], position: int
     return indexed.dim() - sum(widths[position:]) if is_from_end else sum(widths[:position])
 
 
-def evaluate(mask: fx.Node, example: Example) -> Tensor | None:
-    """Compute a node on the CPU, unless it depends on an input of the graph or on chance."""
-    needed = _history(mask, example)
+def evaluate(mask: fx.Node, example: Example, is_wary: bool = False) -> Tensor | None:
+    """Compute a node on the CPU, unless it depends on an input of the graph or on chance.
+
+    With `is_wary`, any operation is taken to write to its operands, as batch norm does without saying so.
+    """
+    needed = _history(mask, example, is_wary)
     if needed is None:
         return None
     values: dict[fx.Node, Any] = {}
@@ -78,7 +81,7 @@ def evaluate(mask: fx.Node, example: Example) -> Tensor | None:
         torch.set_rng_state(state)
 
 
-def _history(mask: fx.Node, example: Example) -> set[fx.Node] | None:
+def _history(mask: fx.Node, example: Example, is_wary: bool) -> set[fx.Node] | None:
     """The nodes that a mask is made from, with all that may have written to one of them."""
     needed, waiting = set(), [mask]
     while waiting:
@@ -95,8 +98,7 @@ def _history(mask: fx.Node, example: Example) -> set[fx.Node] | None:
             if user.target is operator.setitem:
                 may_write = user.args[0] is node
             else:
-                calls_graph = any(each.op == "get_attr" for each in user.all_input_nodes)
-                may_write = calls_graph or not results or not memory.isdisjoint(map(storage_id, results))
+                may_write = is_wary or not results or not memory.isdisjoint(map(storage_id, results))
             if may_write:
                 waiting.append(user)
     return needed

@@ -71,5 +71,5 @@ def _constant(node: fx.Node, present: fx.Graph) -> torch.Tensor | None:
     """An inner graph may have written to a tensor of an outer one, and hidden Python may read anything."""
     if node.graph is not present or any(map(dynamo.is_opaque, present.nodes)):
         return None
-    value = masks.evaluate(node, dynamo.example)
+    value = masks.evaluate(node, dynamo.example, is_wary=True)
     return value if value is not None and value.dtype == dynamo.example(node).dtype else None
