@@ -22,8 +22,6 @@ _OPTIONS = {"xla_allow_excess_precision": False}
 _CPU_OPTIONS = {
     "xla_cpu_enable_fast_min_max": False,  # It drops NaN in `max`, and so in relu and clipping.
     "xla_cpu_experimental_ynn_fusion_type": "",  # Its fusions are slower than XLA's own loops.
-    # With it, jax 0.11 hangs once each thread of the pool is in an FFT. Products and convolutions use the pool anyway.
-    "xla_cpu_multi_thread_eigen": False,
 }
 
 
@@ -100,13 +98,16 @@ class Target:
         given, wanted = self._shardings(forms, origins, results, weights)
         with arrays.settings():
             lowered = traced(function, forms, given, wanted, donated).lower()
-            program = cache.compiled(lowered, self.devices, self._options())
+            program = cache.compiled(lowered, self.devices, self._options(lowered))
         shardings = [asked or self._plain(got) for asked, got in zip(wanted, program.output_shardings, strict=True)]
         strays = {i: sharding for i, sharding in enumerate(given) if sharding != forms[i].sharding}
         return Executable(self, program, strays, list(map(placed, results, shardings)))
 
-    def _options(self) -> dict[str, Any]:
+    def _options(self, lowered: Any) -> dict[str, Any]:
         options: dict[str, Any] = _OPTIONS | (_CPU_OPTIONS if self.platform == "cpu" else {})
+        if self.platform == "cpu" and jax.__version_info__ >= (0, 11) and "stablehlo.fft" in lowered.as_text():
+            # It hangs once each thread of its pool is in an FFT. Other programs keep the option, which compiles faster.
+            options["xla_cpu_multi_thread_eigen"] = False
         if self.is_plain_cpu:
             # That pass would take out the barriers of `shared` before fusion. The option replaces the user's flag.
             others = re.findall(r"--xla_disable_hlo_passes=['\"]?([\w,.-]+)", os.environ.get("XLA_FLAGS", ""))
