@@ -34,8 +34,7 @@ def compute_with(
     copies = {id(tensor): tensor for tensor in tensors} | dict(zip(map(id, remote), download(remote), strict=True))
     on_host = trees.map_tensors((args, kwargs), lambda tensor: copies[id(tensor)])
     options = on_host[1] | ({"device": torch.device("cpu")} if "device" in kwargs else {})
-    kind = device.type if device else "cpu"
-    with torch.autocast("cpu", torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), cache_enabled=False):
+    with autocast_as_on(device.type if device else "cpu"):
         result = operator(*on_host[0], **options)
     computed[operator.name()] += 1
     changed = {id(copies[id(tensor)]): tensor for tensor in torch_operators.written(operator, tuple(args), kwargs)}
@@ -43,6 +42,11 @@ def compute_with(
         value = copies[id(tensor)]
         (tensor if tensor.shape == value.shape else tensor.resize_(value.shape)).copy_(value)
     return trees.map_tensors(result, lambda part: changed[id(part)] if id(part) in changed else upload(part, device))
+
+
+def autocast_as_on(kind: str) -> torch.autocast:
+    """Gives the host the present autocast of that type of device."""
+    return torch.autocast("cpu", torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), cache_enabled=False)
 
 
 def without_numbers(operands: Sequence[Any]) -> list[Any]:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from sparkgap.engines import host
 from sparkgap.engines.base import ReplayEngine
 
 MAX_ELEMENTS = 2**24
@@ -14,10 +15,9 @@ MAX_ELEMENTS = 2**24
 
 def compute(module: fx.GraphModule, engine: ReplayEngine, args: Sequence[Any]) -> Sequence[Any]:
     """Call a graph that changes none of its arguments. Gradients of any order flow through the copies."""
-    kind = engine.device.type
     interpreter = _Interpreter(module)
     interpreter.extra_traceback = False
-    with torch.autocast("cpu", torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), cache_enabled=False):
+    with host.autocast_as_on(engine.device.type):
         results = interpreter.run(*_moved(engine, args, to_host=True))
     return _moved(engine, results, to_host=False)
 

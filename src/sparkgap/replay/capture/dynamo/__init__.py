@@ -21,6 +21,12 @@ def example(node: fx.Node) -> Any:
     return node.meta.get(EXAMPLE)
 
 
+def object_of(variable: Any) -> Any:
+    """The Python object or function that one of Dynamo's variables stands for, if any. Dynamo then guards it."""
+    fields = vars(variable.realize())
+    return fields.get("value", fields.get("fn"))
+
+
 def node_stack(node: fx.Node) -> list[locations.Frame]:
     return [
         (file, int(line)) for file, line in re.findall(r'File "(.+?)", line (\d+)', node.meta.get("stack_trace") or "")

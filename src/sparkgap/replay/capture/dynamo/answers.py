@@ -35,7 +35,7 @@ def _about_types() -> Iterator[None]:
     def load(tx: Any, attribute: Any) -> None:
         if getattr(attribute, "argval", attribute) != "__module__" or not _is_among(tx.stack[-1], _TENSOR_TYPES):
             return stock_load(tx, attribute)
-        tx.push(ConstantVariable.create(_object_of(tx.pop()).__module__))
+        tx.push(ConstantVariable.create(dynamo.object_of(tx.pop()).__module__))
 
     with (
         mock.patch.object(InstructionTranslatorBase, "call_function", call),
@@ -45,12 +45,7 @@ def _about_types() -> Iterator[None]:
 
 
 def _is_among(variable: Any, choices: Any) -> bool:
-    return any(_object_of(variable) is each for each in choices)
-
-
-def _object_of(variable: Any) -> Any:
-    fields = vars(variable.realize())
-    return fields.get("value", fields.get("fn"))
+    return any(dynamo.object_of(variable) is each for each in choices)
 
 
 def _about_constants() -> AbstractContextManager[Any]:

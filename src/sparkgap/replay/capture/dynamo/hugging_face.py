@@ -13,6 +13,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._ops import OpOverloadPacket
 
 from sparkgap.engines.lazy import experts
+from sparkgap.replay.capture.dynamo import object_of
 
 _CAPTURING = os.path.join("transformers", "utils", "output_capturing.py")
 
@@ -42,7 +43,7 @@ def _installing_hooks_first() -> AbstractContextManager[Any]:
         code = function.get_code()
         if code.co_name == "maybe_install_capturing_hooks" and code.co_filename.endswith(_CAPTURING) and args:
             model = args[0].realize()
-            if model.source and isinstance(module := vars(model).get("value"), torch.nn.Module):
+            if model.source and isinstance(module := object_of(model), torch.nn.Module):
                 names = set(vars(module))
                 function.get_function()(module)
                 if set(vars(module)) != names:  # It has marked the model, which Dynamo must now read afresh.

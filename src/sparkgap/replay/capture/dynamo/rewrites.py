@@ -12,9 +12,7 @@ from torch import distributions, fx
 from torch._dynamo.eval_frame import TorchPatcher
 from torch._dynamo.exc import Unsupported
 from torch._dynamo.output_graph import OutputGraph
-from torch._dynamo.symbolic_convert import (
-    InstructionTranslatorBase,
-)
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import (
     ConstantVariable,
     TensorVariable,
@@ -26,7 +24,7 @@ from torch.distributions import Distribution, constraints
 from torch.distributions.utils import lazy_property
 
 from sparkgap.replay.capture import masks, nodes
-from sparkgap.replay.capture.dynamo import EXAMPLE, example, stand_ins
+from sparkgap.replay.capture.dynamo import EXAMPLE, example, object_of, stand_ins
 
 _VALIDATING = {
     Distribution.__init__.__code__: (torch._is_all_true, "a value of {param} that its constraint does not allow"),
@@ -88,7 +86,7 @@ def _validating_later() -> Iterator[None]:
     stock = InstructionTranslatorBase.call_function
 
     def call(tx: Any, callee: Any, args: Any, kwargs: Any) -> None:
-        if _checks_tensor(callee.realize(), args) and not kwargs:
+        if _checks_tensor(callee, args) and not kwargs:
             holds = tx.output.create_proxy("call_method", "all", (args[0].as_proxy(),), {})
             holds.node.meta[EXAMPLE] = example(args[0].as_proxy().node).new_empty(())
             tx.output.create_proxy("call_function", nodes.require, (holds, "A check", "has failed."), {})
@@ -111,7 +109,7 @@ def _validating_later() -> Iterator[None]:
 
 def _checks_tensor(callee: Any, args: Any) -> bool:
     """Hugging Face's models count an image's tokens in this way."""
-    is_check = vars(callee).get("value", vars(callee).get("fn")) is torch._check_tensor_all and len(args) == 1
+    is_check = object_of(callee) is torch._check_tensor_all and len(args) == 1
     return is_check and isinstance(args[0].realize(), TensorVariable) and args[0].dtype == torch.bool
 
 

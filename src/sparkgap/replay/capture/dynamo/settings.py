@@ -22,7 +22,7 @@ from torch._dynamo.variables.user_defined import UserDefinedObjectVariable
 from torch._guards import TracingContext
 
 from sparkgap.core import locations
-from sparkgap.replay.capture.dynamo import answers, hugging_face, regions, rewrites
+from sparkgap.replay.capture.dynamo import answers, hugging_face, object_of, regions, rewrites
 from sparkgap.replay.capture.dynamo.guards import one_for_all_hooks
 from sparkgap.report.record import Unreplayable
 
@@ -141,10 +141,7 @@ def passing_strings_through() -> Iterator[None]:
 
 def value_of(variable: Any) -> Any:
     """The object behind a variable whose attribute is read, or which is called. Either makes Dynamo guard it."""
-    variable = variable.realize()
-    return (
-        torch.Tensor if isinstance(variable, TensorVariable) else vars(variable).get("value", vars(variable).get("fn"))
-    )
+    return torch.Tensor if isinstance(variable.realize(), TensorVariable) else object_of(variable)
 
 
 def is_switched_off() -> bool:
