@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import lightning as L
 import pytest
 import torch
-from harness import Evaluated, InPieces, Net, assert_same, fit, loader, trainer
+from harness import Evaluated, InPieces, Net, assert_same, fit, in_new_process, loader, trainer
 from torchmetrics import MeanMetric
 
 import sparkgap.fabric
@@ -117,3 +117,20 @@ def test_of_two_fits_that_start_together_one_finishes():
     with ThreadPoolExecutor(2) as pool:
         steps, error = sorted(pool.map(run, [Waiting(), Waiting()], [trainer(), trainer()], timeout=120), key=str)
     assert steps == 12 and "has a run on XLA devices" in error
+
+
+def test_the_first_run_of_a_process_draws_the_cpus_numbers_on_the_host(tmp_path):
+    in_new_process(f"""
+    import random, sys
+    import numpy as np, torch
+    from harness import InPieces, Net, assert_same, fit
+
+    class Drawing(Net):
+        def on_train_batch_end(self, *_):
+            self.seen += [random.random(), np.random.rand(), torch.rand(()).item()]
+
+    assert not {{"jax", "torch_xla"}} & sys.modules.keys()
+    options = dict(max_steps=2, enable_checkpointing=True, default_root_dir={str(tmp_path)!r})
+    runs = [fit(Drawing, **options), fit(Drawing, callbacks=lambda: [InPieces()], **options)]
+    assert_same([run.module.seen for run in runs], [fit(Drawing, "cpu", **options).module.seen] * 2)
+    """)

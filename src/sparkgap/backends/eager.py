@@ -3,13 +3,14 @@
 import sys
 from abc import abstractmethod
 from collections.abc import Callable
-from importlib import import_module, util
+from importlib import util
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from sparkgap.backends.base import Backend
+from sparkgap.core.imports import import_without_draws
 from sparkgap.engines.eager import EagerEngine
 
 
@@ -55,7 +56,7 @@ class EagerBackend(Backend):
             )
         self._missed_seeding |= self.package not in sys.modules
         try:
-            import_module(self.package)
+            import_without_draws(self.package)
         except Exception as error:  # Vendors also assert versions, and load shared libraries.
             raise ImportError(
                 f"{root} does not load beside torch {torch.__version__} ({error!r}). {self.how_to_install}"

@@ -1,12 +1,13 @@
 """Import JAX safely, and explain every known way in which that fails."""
 
 import functools
-import importlib
 import os
 from importlib import metadata
 
 import torch
 from packaging.version import Version
+
+from sparkgap.core.imports import import_without_draws
 
 TORCH = ((2, 11), (2, 14))
 JAX = ((0, 10), (0, 11))
@@ -29,7 +30,7 @@ def objection() -> str | None:
 @functools.cache
 def load() -> None:
     """Where no chip is attached, the import keeps libtpu from the metadata host. It starts no device."""
-    jax = importlib.import_module("jax")
+    jax = import_without_draws("jax")
     from sparkgap.engines.jax import private
 
     count = os.environ.get("CPU_NUM_DEVICES")

@@ -13,6 +13,7 @@ import torch
 from packaging.version import Version
 
 from sparkgap.core import torch_settings
+from sparkgap.core.imports import import_without_draws
 
 SUPPORTED = (2, 9)
 _SERIES = "{}.{}".format(*SUPPORTED)
@@ -51,7 +52,7 @@ def _import_without_side_effects() -> None:
     settings = torch_settings.defaults() if sys.modules.get("torch_xla") else torch_settings.current()
     handlers = list(logging.root.handlers)
     try:
-        importlib.import_module("torch_xla")
+        import_without_draws("torch_xla")
     finally:
         torch_settings.apply(settings)
         logging.root.handlers[:] = handlers  # With torch_xla's handler there, the user's basicConfig does nothing.
