@@ -458,7 +458,7 @@ class BranchOnValue(Net):
 class BooleanMask(Net):
     def training_step(self, batch, batch_idx):
         kept = batch[0][batch[1] != 0]  # here
-        return self.net(kept).square().mean()
+        return self.net(kept).cumsum(0).square().mean()
 
 
 @cut("print")

@@ -29,7 +29,7 @@ class Masked(Net):
         return self.head(hidden, labels)
 
     def head(self, hidden, labels):
-        return F.cross_entropy(self.net[2](hidden.tanh()), labels)  # here
+        return F.cross_entropy(self.net[2](hidden.cumsum(0).tanh()), labels)  # here
 
 
 class WithDevices(Masked):
@@ -73,7 +73,7 @@ def test_the_result_is_the_cpus(model):
 def test_autocast_applies_there_too():
     class Noting(Masked):
         def head(self, hidden, labels):
-            logits = self.net[2](hidden)
+            logits = self.net[2](hidden.flip(0))
             self.seen.append((logits * 2).detach())
             return F.cross_entropy(logits, labels)
 

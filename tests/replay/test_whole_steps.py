@@ -8,13 +8,12 @@ import lightning as L
 import pytest
 import torch
 from harness import Evaluated, Net, fit, in_new_process, loader, marked_line, matches_cpu
+from replay.capturing import Captured
 from torch import distributions, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from sparkgap.core import locations
-from sparkgap.replay.capture.dynamo.method import GuardedMethod
-from sparkgap.replay.capture.policy import Policy
 from sparkgap.report.record import Unreplayable
 
 
@@ -211,9 +210,7 @@ def test_a_distribution_still_refuses_bad_values(name, step, words, tmp_path):
 
 
 def captured(function, *args):
-    """Call a function through Dynamo on the CPU."""
-    method = GuardedMethod(lambda graph, inputs: graph.forward, Policy(), [])
-    return method.compile_and_run(function, "__call__", args, {})
+    return Captured(function)(*args)
 
 
 def test_dynamo_leaves_the_checks_of_distributions_on():

@@ -57,6 +57,14 @@ class Call(NamedTuple):
         return getattr(self.owner, self.name)(*self.args, **self.kwargs)
 
 
+class Chosen(NamedTuple):
+    """An argument that a mask selects. The program gives all rows, and they are picked when the call is made."""
+
+    rows: Tensor
+    flags: Tensor
+    dim: int
+
+
 def call_later(name: str, owner: Any, /, *args: Any, **kwargs: Any) -> Later:
     """For a call that reads its arguments."""
     result = Later()
@@ -181,7 +189,7 @@ def queue() -> list[tuple[Any, ...]]:
 
 def take() -> list[Call]:
     calls = [
-        Call(owner, name, _replace(args, _unhold), _replace(kwargs, _unhold), result)
+        Call(owner, name, trees.walk(args, _unhold, _refill), trees.walk(kwargs, _unhold, _refill), result)
         for owner, name, args, kwargs, result in _pending
     ]
     _pending.clear()
@@ -210,32 +218,37 @@ def perform(
     def host_value(leaf: Any) -> Any:
         return leaf.value if type(leaf) is Later else copies.get(id(leaf), leaf)
 
-    has_results = False
     for call, is_hosted in zip(calls, hosted, strict=True):
         if is_hosted:
-            call = call._replace(args=trees.walk(call.args, host_value), kwargs=trees.walk(call.kwargs, host_value))
-        elif has_results:
-            call = call._replace(args=resolve(call.args, engine), kwargs=resolve(call.kwargs, engine))
-        value = make(call, is_hosted)
+            args, kwargs = trees.walk((call.args, call.kwargs), host_value, _picked)
+        else:
+            args, kwargs = resolve((call.args, call.kwargs), engine)
+        value = make(call._replace(args=args, kwargs=kwargs), is_hosted)
         if call.result is not None:
-            call.result.value, has_results = value, True
+            call.result.value = value
+
+
+def _picked(container: Any, items: trees.Items) -> Any:
+    if type(container) is not Chosen:
+        return trees.rebuilt(container, items)
+    rows, flags, dim = items.values()
+    return rows[(*[slice(None)] * dim, flags)]
 
 
 def resolve(value: Any, engine: ReplayEngine) -> Any:
-    """Put the results of the calls, on the device, in the place of their stand-ins."""
+    """Put the results of the calls, on the device, and the chosen rows in the place of their stand-ins."""
 
     def device_value(leaf: Any) -> Any:
         return trees.map_tensors(leaf.value, lambda t: t.to(engine.device)) if type(leaf) is Later else leaf
 
-    return _replace(value, device_value)
+    def join(container: Any, items: trees.Items) -> Any:
+        return (_picked if type(container) is Chosen else _refill)(container, items)
 
-
-def _replace(value: Any, function: Callable[[Any], Any]) -> Any:
-    """Lists and dictionaries change in place, as the step may have stored them elsewhere too."""
-    return trees.walk(value, function, _refill)
+    return trees.walk(value, device_value, join)
 
 
 def _refill(container: Any, items: trees.Items) -> Any:
+    """Lists and dictionaries change in place, as the step may have stored them elsewhere too."""
     if not isinstance(container, dict | list):
         is_same = type(container) is tuple and all(map(operator.is_, container, items.values()))
         return container if is_same else trees.rebuilt(container, items)

@@ -12,6 +12,8 @@ from sparkgap.core.trees import tensors_in
 from sparkgap.engines.base import HostRoundTrip, ReplayEngine
 from sparkgap.replay.capture import dynamo, nodes, numbers
 from sparkgap.replay.capture.dynamo import example, node_location
+from sparkgap.replay.capture.effects import Chosen
+from sparkgap.replay.capture.selections.rewriting import require_fixed_shapes
 from sparkgap.report.record import Unreplayable
 
 
@@ -27,6 +29,7 @@ class StepGraph:
 
     def __init__(self, module: fx.GraphModule, batch: Collection[int], engine: ReplayEngine) -> None:
         """`batch` holds the positions of the arguments that are part of the batch."""
+        require_fixed_shapes(module, engine.device)
         _refuse_opaque(module)
         split = _Split(module, batch, engine)
         self.bind = fx.GraphModule(module, split.host).forward
@@ -90,7 +93,7 @@ class _Split:
                 for alias in self._aliases.values():
                     if not alias.users:
                         self.host.erase_node(alias)
-            elif node.op != "placeholder":
+            elif node.op != "placeholder" and node.target is not Chosen:
                 self._add_operation(node)
 
     def _add_argument(self, node: fx.Node, in_batch: bool) -> None:
@@ -197,6 +200,8 @@ class _Split:
         value = example(node)
         if node in self._on_host:
             return self._on_host[node]
+        if node.target is Chosen:
+            return self.host.call_function(Chosen, fx.map_arg(node.args, self._output))
         if not isinstance(value, Tensor):
             raise Unreplayable(f"keeps a {type(value).__name__} that the device computed", node_location(node))
         holder = self._first_holder[id(value)]

@@ -26,7 +26,7 @@ def as_indices(indexed: Tensor, subscripts: tuple[Any, ...], example: Example) -
     for position, subscript in enumerate(subscripts):
         value = example(subscript) if isinstance(subscript, fx.Node) else None
         if isinstance(value, Tensor) and value.dtype == torch.bool and value.dim():
-            first = _first_dimension(indexed, subscripts, position, example)
+            first = first_dimension(indexed, subscripts, position, example)
             # Indices would not raise for a mask of the wrong shape.
             fits = first is not None and indexed.shape[first : first + value.dim()] == value.shape
             if fits and (mask := evaluate(subscript, example)) is not None:
@@ -34,7 +34,7 @@ def as_indices(indexed: Tensor, subscripts: tuple[Any, ...], example: Example) -
     return found
 
 
-def _first_dimension(indexed: Tensor, subscripts: tuple[Any, ...], position: int, example: Example) -> int | None:
+def first_dimension(indexed: Tensor, subscripts: tuple[Any, ...], position: int, example: Example) -> int | None:
     widths = []
     for subscript in subscripts:
         value = example(subscript) if isinstance(subscript, fx.Node) else subscript

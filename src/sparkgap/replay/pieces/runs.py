@@ -11,6 +11,7 @@ from sparkgap.engines.base import DeviceLost, HostRoundTrip
 from sparkgap.replay.capture import dynamo
 from sparkgap.replay.capture.dynamo import reasons
 from sparkgap.replay.capture.graph import needs_host, refuse_dead_checkpoint
+from sparkgap.replay.capture.selections.rewriting import fix_shapes
 from sparkgap.replay.pieces import boxes, cutting, facts, offsets, on_host
 from sparkgap.replay.pieces.piece import Piece, Shop, TooManyShapes
 from sparkgap.report.record import Unreplayable
@@ -20,6 +21,7 @@ def in_pieces(module: fx.GraphModule, shop: Shop) -> Callable[..., Any]:
     """A function that does what the graph does. Its nodes must have Dynamo's stand-ins. Raises Unreplayable."""
     for node in filter(dynamo.is_checkpoint, module.graph.nodes):
         refuse_dead_checkpoint(node)
+    fix_shapes(module, shop.engine.device)
     boxes.take_as_inputs(module.graph, shop.engine.device)
     offsets.take_as_inputs(module.graph, shop.engine.device)
     facts.annotate(module.graph, shop.engine.device)

@@ -1,10 +1,14 @@
 """TorchDynamo's private names live in this package, and tests/contracts pins them. Here: what its nodes say."""
 
+import operator
 import re
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.nn import functional
 
 from sparkgap.core import locations
 from sparkgap.core.trees import leaves, tensors_in
@@ -19,6 +23,38 @@ def is_checkpoint(node: fx.Node) -> bool:
 def example(node: fx.Node) -> Any:
     """A node's value at trace time: fake tensors and symbolic numbers."""
     return node.meta.get(EXAMPLE)
+
+
+def set_example(node: fx.Node, value: Any) -> None:
+    """For a node whose shapes do not depend on data, or no longer do."""
+    node.meta[EXAMPLE] = value
+    node.meta.pop("unbacked_bindings", None)
+
+
+def stand_in(like: Any, shape: Sequence[int] | None = None, device: Any = None, needs_grad: bool = False) -> Tensor:
+    """A fake tensor with memory of its own. It needs a gradient also if `like` does."""
+    with like.fake_mode:
+        tensor = torch.empty(like.shape if shape is None else shape, dtype=like.dtype, device=device or like.device)
+    return tensor.requires_grad_(needs_grad or like.requires_grad)
+
+
+def needs_gradient(nodes: Iterable[fx.Node]) -> bool:
+    return any(tensor.requires_grad for tensor in tensors_in(list(map(example, nodes))))
+
+
+def name_of(node: fx.Node) -> str:
+    """That of the tensor method, operator or function of torch that a node calls, or else an empty one."""
+    if node.op == "call_method":
+        return re.sub(r"^__(\w+)__$", r"\1", str(node.target))
+    name = getattr(node.target, "__name__", "").removeprefix("linalg_").replace("log_sigmoid", "logsigmoid")
+    homes = (torch, functional, operator, torch.linalg)
+    return name if any(getattr(home, name, None) is node.target for home in homes) else ""
+
+
+def is_pointwise(name: str) -> bool:
+    packet: Any = getattr(torch.ops.aten, name, None)
+    is_operator = isinstance(packet, torch._ops.OpOverloadPacket)
+    return is_operator and any(torch.Tag.pointwise in getattr(packet, each).tags for each in packet.overloads())
 
 
 def object_of(variable: Any) -> Any:
@@ -40,6 +76,26 @@ def node_location(node: fx.Node) -> str | None:
 def has_shape_from_data(node: fx.Node) -> bool:
     """Whether this is the operation that finds such a shape, as indexing by a mask does."""
     return bool(node.meta.get("unbacked_bindings")) and bool(tensors_in(example(node)))
+
+
+def depends_on_data(value: Any) -> bool:
+    """Whether a size in this value, or a number that it holds, is unknown until the step runs."""
+    sizes = leaves([leaf.shape if isinstance(leaf, Tensor) else leaf for leaf in leaves(value)])
+    return any(free_unbacked_symbols(symbol) for symbol in symbols_in(sizes))
+
+
+def multiple_of_count(number: Any) -> int | None:
+    """The factor, if a number is a multiple of one size that depends on data."""
+    if not isinstance(number, torch.SymInt) or not depends_on_data(number):
+        return None
+    factor, rest = number.node.expr.as_coeff_Mul()
+    return int(factor) if rest.is_Symbol else None
+
+
+def is_about_sizes(node: fx.Node) -> bool:
+    """Whether a node computes a size, or checks one. Dynamo adds such checks for a size that depends on data."""
+    checks = (torch.ops.aten._assert_scalar.default, torch._check_is_size)
+    return node.target in checks or isinstance(example(node), torch.SymInt | torch.SymBool)
 
 
 def guesses_shapes(module: fx.GraphModule) -> bool:

@@ -25,7 +25,7 @@ from torch.nn.modules import module as _modules
 
 from sparkgap.core.torch_private import storage_id
 from sparkgap.replay.capture import effects
-from sparkgap.replay.capture.dynamo import attributes, example, node_location, reasons, rewrites, settings
+from sparkgap.replay.capture.dynamo import attributes, example, masking, node_location, reasons, rewrites, settings
 from sparkgap.replay.capture.dynamo.settings import user_line, value_of
 from sparkgap.replay.capture.policy import Policy, StandIn
 from sparkgap.report.record import Unreplayable
@@ -84,6 +84,7 @@ class GuardedMethod:
                 settings.compiling(),
                 attributes.assigning_data(),
                 attributes.making_leaves(),
+                masking.following_selections(),
                 self._interception.installed(),
             ):
                 result = self._compile(owner, name, args, kwargs)

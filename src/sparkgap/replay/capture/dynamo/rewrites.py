@@ -24,7 +24,7 @@ from torch.distributions import Distribution, constraints
 from torch.distributions.utils import lazy_property
 
 from sparkgap.replay.capture import masks, nodes
-from sparkgap.replay.capture.dynamo import EXAMPLE, example, object_of, stand_ins
+from sparkgap.replay.capture.dynamo import EXAMPLE, example, masking, object_of, stand_ins
 
 _VALIDATING = {
     Distribution.__init__.__code__: (torch._is_all_true, "a value of {param} that its constraint does not allow"),
@@ -44,7 +44,13 @@ def keep_validation() -> None:
 @contextmanager
 def rewriting() -> Iterator[None]:
     """A graph that is captured in the block can be run as it stands, in whole or in part."""
-    with _standing_in(), _validating_later(), _indexing_by_constants(), _stopping_at_packed_sequences():
+    with (
+        masking.marking(),  # It sees an index last, once constant masks are gone.
+        _standing_in(),
+        _validating_later(),
+        _indexing_by_constants(),
+        _stopping_at_packed_sequences(),
+    ):
         yield
 
 
