@@ -99,3 +99,10 @@ def test_convolutions_have_second_derivatives(same_on_both):
         return torch.autograd.grad(output.sin().sum(), x, create_graph=True)[0]
 
     same_on_both(penalty, [2, 3, 6, 5], [16, 3, 3, 3])
+
+
+@pytest.mark.parametrize(
+    "view", [lambda x: x[0, :3, :3], lambda x: x[::2], lambda x: x[0].expand(2, 4, 4), torch.clone]
+)
+def test_determinants_of_views(same_on_both, view):
+    same_on_both(lambda x: torch.det(view(x)) + torch.slogdet(view(x))[1] + torch.det(view(x).mT), [3, 4, 4])

@@ -62,6 +62,8 @@ class Placed:
             data.clone().requires_grad_(with_gradients and leaf.requires_grad) if torch.is_tensor(leaf) else data
             for leaf, data in zip(self._leaves, self._data, strict=True)
         ]
+        if relaid := self.case.relaid:
+            fresh = [relaid(each) if _is_matrix(each) else each for each in fresh]
         args, kwargs = tree_unflatten(fresh, self._structure)
         return args, {**kwargs, "device": self.device} if "device" in kwargs else kwargs
 
@@ -81,3 +83,7 @@ class Placed:
         weights = [(torch.randint(-12, 20, each.shape, generator=generator) / 8).to(each.dtype) for each in outputs]
         weights = [w if each.is_cpu else self._upload([w])[0] for w, each in zip(weights, outputs, strict=True)]
         return list(torch.autograd.grad(outputs, wanted, weights, materialize_grads=True))
+
+
+def _is_matrix(value):
+    return torch.is_tensor(value) and value.layout == torch.strided and value.dim() > 1

@@ -20,6 +20,7 @@ ENTRIES = {**OPERATORS, **{module.name: module for module in module_db}}
 # The CPU's own kernel reads out of bounds on these, ends the process, or fills the memory.
 _LEFT_OUT = {
     **dict.fromkeys(("native_batch_norm", "_native_batch_norm_legit"), ("empty", "0-d", "long bfloat16")),
+    "native_group_norm": ("with gaps", "by columns"),  # It only refuses them.
     "lu_unpack": ("empty", "0-d", "long bfloat16"),
     **dict.fromkeys(("nn.functional.pdist", "_segment_reduce.lengths", "_segment_reduce.offsets"), ("empty",)),
     **dict.fromkeys(("linalg.eig", "linalg.eigvals"), ("NaN", "infinities", "all -inf")),
@@ -55,6 +56,8 @@ class Case:
     module: torch.nn.Module | None = None
     """If given, a copy of it on the device is the function's first argument."""
     autocast: bool = False
+    relaid: Callable | None = None
+    """If given, it lays out each tensor of two dimensions or more anew, on the device."""
 
     def __str__(self):
         def brief(value):
@@ -140,6 +143,9 @@ def _oddities(case):
     forward = replace(case, forms=("plain",))
     like_first = partial(_mapped, only=lambda each: each.shape == x.shape)
     yield _mapped(case, "whole numbers", torch.round, only=torch.is_floating_point)
+    if x.dim() > 1:
+        yield replace(case, label=f"{case.label} with gaps", relaid=lambda each: torch.stack([each] * 2, -1)[..., 1])
+        yield replace(case, label=f"{case.label} by columns", relaid=lambda each: each.mT.contiguous().mT)
     yield _with_first(forward, "NaN", _planted(x, torch.nan))
     yield _with_first(forward, "infinities", _planted(_planted(x, torch.inf).flip(-1), -torch.inf, 0))
     yield _with_first(forward, "all -inf", torch.full_like(x, -torch.inf))

@@ -27,6 +27,8 @@ _LIFTED_BELOW = {
     torch.float16: 65504,
 }
 """By the dtype of a call's first tensor, the numbers that it takes without an error and float32 holds well enough."""
+_ASKING_IF_CONTIGUOUS = ("aten::_linalg_det", "aten::_linalg_slogdet")
+"""They factorise the transpose of a contiguous matrix, and their backward passes ask the device's tensor which it was."""
 _NUMERIC = ("Tensor", "number", "float", "Optional[number]")
 _PLAIN_FORMS = {"normal_": "normal_functional"}
 _UNKNOWN: Any = object()
@@ -186,14 +188,19 @@ def plain_form(operator: Operator) -> Operator | None:
 def on_host(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
     if tape.current.is_scratch:
         raise HostRoundTrip(operator.name())
+    download = _download_with_gaps if operator.name() in _ASKING_IF_CONTIGUOUS else _download
     with transfers.unannounced():
-        return host.compute_with(
-            _download, _upload, operator, planning.with_tensors_for_numbers(operator, args), kwargs
-        )
+        return host.compute_with(download, _upload, operator, planning.with_tensors_for_numbers(operator, args), kwargs)
 
 
 def _download(sources: list[Tensor]) -> list[Tensor]:
     return transfers.download(sources) if all(map(tensors.is_own, sources)) else [each.cpu() for each in sources]
+
+
+def _download_with_gaps(sources: list[Tensor]) -> list[Tensor]:
+    """The copy of a matrix with gaps has none. It goes by columns, so that it is not contiguous either."""
+    pairs = zip(sources, _download(sources), strict=True)
+    return [copy if each.is_contiguous() or each.dim() < 2 else copy.mT.contiguous().mT for each, copy in pairs]
 
 
 def _upload(result: Tensor, device: Any) -> Tensor:
