@@ -50,7 +50,7 @@ class Routed(Shared):
 class OneRankBreaks(Routed):
     def of_rank(self, rank, x, y, batch_idx):
         if rank == 1:
-            self.seen.append(x.sum().item())
+            self.seen.append(x.sum().item() > 0)
         return super().of_rank(rank, x, y, batch_idx)
 
 

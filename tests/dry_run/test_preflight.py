@@ -90,7 +90,7 @@ def test_rules_split_batches_and_chips_with_two_cores(judge):
 class Reading(Wide):
     def training_step(self, batch, batch_idx):
         loss = self.loss(batch)
-        self.seen.append(loss.item())  # here
+        self.seen.append(loss.item() > 1)  # here
         return loss
 
 

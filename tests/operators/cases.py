@@ -20,7 +20,6 @@ ENTRIES = {**OPERATORS, **{module.name: module for module in module_db}}
 # The CPU's own kernel reads out of bounds on these, ends the process, or fills the memory.
 _LEFT_OUT = {
     **dict.fromkeys(("native_batch_norm", "_native_batch_norm_legit"), ("empty", "0-d", "long bfloat16")),
-    "native_group_norm": ("with gaps", "by columns"),  # It only refuses them.
     "lu_unpack": ("empty", "0-d", "long bfloat16"),
     **dict.fromkeys(("nn.functional.pdist", "_segment_reduce.lengths", "_segment_reduce.offsets"), ("empty",)),
     **dict.fromkeys(("linalg.eig", "linalg.eigvals"), ("NaN", "infinities", "all -inf")),
@@ -33,6 +32,18 @@ _LEFT_OUT |= {
     f"nn.functional.linear_cross_entropy.{variant}": ("bfloat16 first", "autocast")
     for variant in ("chunked", "chunked_none")
 }
+# The CPU refuses these strides, or reads memory by them. torch_xla's tensors have none.
+_LEFT_OUT |= dict.fromkeys(
+    (
+        "native_group_norm",
+        "view",
+        "view_as",
+        "view_as_complex",
+        "resize_",
+        *(f"as_strided{end}" for end in ("", "_copy", "_scatter")),
+    ),
+    ("with gaps", "by columns"),
+)
 # Which parts of a Fourier transform a NaN reaches depends on the algorithm.
 _LEFT_OUT |= {name: ("NaN", "infinities", "all -inf") for name in OPERATORS if "fft" in name or name == "stft"}
 _FORWARD_ONLY = {

@@ -165,10 +165,10 @@ class ViewsAcrossBreaks(Net):
     def training_step(self, batch, batch_idx):
         hidden = self.net[0](batch[0]) * 1
         left, other = hidden[:, :16], hidden.t()
-        self.seen.append(float(hidden.sum()))
+        self.seen.append(math.atan(hidden.sum().item()))
         left.mul_(2)
         hidden += 1
-        self.seen.append(float(other.sum()))
+        self.seen.append(math.atan(other.sum().item()))
         return F.cross_entropy(self.net[2](other.t().relu_()), batch[1])
 
 

@@ -28,7 +28,7 @@ _LIFTED_BELOW = {
 }
 """By the dtype of a call's first tensor, the numbers that it takes without an error and float32 holds well enough."""
 _ASKING_IF_CONTIGUOUS = ("aten::_linalg_det", "aten::_linalg_slogdet")
-"""They factorise the transpose of a contiguous matrix, and their backward passes ask the device's tensor which it was."""
+"""They factorise the transpose of a contiguous matrix, and their backward passes ask the device's tensor again."""
 _NUMERIC = ("Tensor", "number", "float", "Optional[number]")
 _PLAIN_FORMS = {"normal_": "normal_functional"}
 _UNKNOWN: Any = object()

@@ -180,7 +180,7 @@ class FunctionStep(Step):
         results = {id(call.result) for call in fed if call.result is not None}
         kept = leaves((recording.result, [(call.args, call.kwargs) for call in calls]), is_metric)
         given = leaves([(call.args, call.kwargs) for call in fed])
-        return results.isdisjoint(map(id, kept)) and effects.Later not in map(type, given)
+        return results.isdisjoint(map(id, kept)) and set(map(type, given)).isdisjoint(effects.RESULTS)
 
     def _make(self, call: Call, on_host: bool) -> Any:
         if call.name == effects.COLUMN:

@@ -24,7 +24,7 @@ from ..private import logged
 from .late_log import LateLog
 
 _LOGGING = ("log", "log_dict")
-_LOGGED = (Tensor, float, int, effects.Later, Metric, MetricCollection)
+_LOGGED = (Tensor, float, int, *effects.RESULTS, Metric, MetricCollection)
 
 
 class _ModulePolicy(Policy):
@@ -79,7 +79,7 @@ class ModuleStep(Step):
         others = [call for call in recording.calls if type(call.owner) is not list]
         has_results = any(call.result is not None for call in others)
         kept = leaves((recording.result, [call.args for call in appends])) if has_results else ()
-        if not others or not all(map(self._can_wait, others)) or effects.Later in map(type, kept):
+        if not others or not all(map(self._can_wait, others)) or any(type(each) in effects.RESULTS for each in kept):
             self._perform(recording)
             return
         for call in appends:

@@ -3,10 +3,11 @@
 Dynamo traces the `*_later` functions in place of the calls that a `Policy` names, so they keep to simple Python.
 """
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from itertools import islice
-from types import GeneratorType
+from types import GeneratorType, SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -16,6 +17,14 @@ from sparkgap.core import trees
 from sparkgap.engines.base import ReplayEngine
 
 COLUMN = "a column of scalars"
+_OPERATORS = ("add", "sub", "mul", "truediv", "pow", "neg", "iadd", "isub", "imul", "itruediv")
+ARITHMETIC: dict[str, Any] = {
+    **{name: getattr(operator, name) for name in _OPERATORS},
+    **{each.__name__: each for each in (float, int, round, abs, min, max)},
+    **{name: getattr(math, name) for name in ("exp", "log", "log2", "log10", "sqrt")},
+}
+"""What a step can do with a number that it has read from a tensor."""
+_ON_NUMBERS = SimpleNamespace(**ARITHMETIC)
 _pending: list[tuple[Any, ...]] = []
 _columns: list[tuple[Any, list[Tensor]]] = []
 
@@ -46,12 +55,21 @@ class Later:
         return call_later("mean", torch, self)
 
 
+class Read:
+    """What a read of a tensor will give, or arithmetic on that. Unlike a `Later`, it stays on the host."""
+
+    value: Any
+
+
+RESULTS = (Later, Read)
+
+
 class Call(NamedTuple):
     owner: Any
     name: str
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    result: Later | None
+    result: Later | Read | None
 
     def make(self) -> Any:
         return getattr(self.owner, self.name)(*self.args, **self.kwargs)
@@ -96,6 +114,25 @@ def measure_later(name: str, owner: Any, /, *args: Any, **kwargs: Any) -> Later:
     return result
 
 
+def read_later(name: str, tensor: Tensor | Read) -> Read:
+    """For a method of a tensor that brings its values to the host."""
+    result = Read()
+    _pending.append((Tensor, name, (tensor if isinstance(tensor, Read) else _copy(tensor),), {}, result))
+    return result
+
+
+def compute_later(name: str, *numbers: Any) -> Read:
+    """For one of `ARITHMETIC`."""
+    result = Read()
+    _pending.append((_ON_NUMBERS, name, numbers, {}, result))
+    return result
+
+
+def assign_later(name: str, owner: Any, value: Read) -> None:
+    """The owner's own `__setattr__` has run."""
+    _pending.append((object, "__setattr__", (owner, name, value), {}, None))
+
+
 class Column:
     """Logged scalars that travel as one vector. As a program's result, each would cost more than logging it does."""
 
@@ -132,7 +169,7 @@ def log_later(name: str, owner: Any, /, *args: Any, **kwargs: Any) -> None:
 
 
 def _is_device_scalar(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.dim() == 0 and value.dtype == torch.float32 and not value.is_cpu
+    return isinstance(value, Tensor) and not value.is_cpu and value.dim() == 0 and value.dtype == torch.float32
 
 
 def log_column(owner: Any, column: Column, vector: list[Tensor]) -> None:
@@ -197,8 +234,8 @@ def take() -> list[Call]:
 
 
 def is_on_result(call: Call) -> bool:
-    """Whether it is one of the operations of `Later`."""
-    return call.owner is operator or call.owner is torch
+    """Whether it is one of the operations of `Later` or `Read`."""
+    return any(call.owner is each for each in (operator, torch, Tensor, _ON_NUMBERS))
 
 
 def perform(
@@ -216,7 +253,7 @@ def perform(
         copies.update(zip(map(id, remote), engine.download(remote), strict=True))
 
     def host_value(leaf: Any) -> Any:
-        return leaf.value if type(leaf) is Later else copies.get(id(leaf), leaf)
+        return leaf.value if type(leaf) in RESULTS else copies.get(id(leaf), leaf)
 
     for call, is_hosted in zip(calls, hosted, strict=True):
         if is_hosted:
@@ -239,6 +276,8 @@ def resolve(value: Any, engine: ReplayEngine) -> Any:
     """Put the results of the calls, on the device, and the chosen rows in the place of their stand-ins."""
 
     def device_value(leaf: Any) -> Any:
+        if type(leaf) is Read:
+            return leaf.value
         return trees.map_tensors(leaf.value, lambda t: t.to(engine.device)) if type(leaf) is Later else leaf
 
     def join(container: Any, items: trees.Items) -> Any:

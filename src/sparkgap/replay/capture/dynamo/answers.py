@@ -54,7 +54,7 @@ def _about_constants() -> AbstractContextManager[Any]:
 
     def call(variable: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
         is_read = name in ("item", "tolist") and not args and not kwargs
-        value = _constant(variable.as_proxy().node, tx.output.graph) if is_read else None
+        value = constant(variable.as_proxy().node, tx.output.graph) if is_read else None
         if value is None or (name == "item" and value.numel() != 1):
             return stock(variable, tx, name, args, kwargs)
         return ConstantVariable.create(getattr(value, name)())
@@ -62,7 +62,7 @@ def _about_constants() -> AbstractContextManager[Any]:
     return mock.patch.object(TensorVariable, "call_method", call)
 
 
-def _constant(node: fx.Node, present: fx.Graph) -> torch.Tensor | None:
+def constant(node: fx.Node, present: fx.Graph) -> torch.Tensor | None:
     """An inner graph may have written to a tensor of an outer one, and hidden Python may read anything."""
     if node.graph is not present or any(map(dynamo.is_opaque, present.nodes)):
         return None

@@ -25,7 +25,16 @@ from torch.nn.modules import module as _modules
 
 from sparkgap.core.torch_private import storage_id
 from sparkgap.replay.capture import effects
-from sparkgap.replay.capture.dynamo import attributes, example, masking, node_location, reasons, rewrites, settings
+from sparkgap.replay.capture.dynamo import (
+    attributes,
+    example,
+    masking,
+    node_location,
+    reads,
+    reasons,
+    rewrites,
+    settings,
+)
 from sparkgap.replay.capture.dynamo.settings import user_line, value_of
 from sparkgap.replay.capture.policy import Policy, StandIn
 from sparkgap.report.record import Unreplayable
@@ -47,6 +56,7 @@ def _entry(self: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) ->
     result = getattr(self, name)(*args, **kwargs)
     if name == "training_step" and isinstance(result.get("loss") if type(result) is dict else result, effects.Later):
         raise NotImplementedError("a result that comes later")
+    reads.put_off_stores()
     effects.stack_columns()
     return result
 
@@ -85,6 +95,7 @@ class GuardedMethod:
                 attributes.assigning_data(),
                 attributes.making_leaves(),
                 masking.following_selections(),
+                reads.putting_off(),
                 self._interception.installed(),
             ):
                 result = self._compile(owner, name, args, kwargs)
@@ -215,6 +226,7 @@ def _located(question: Callable[..., StandIn | None], *args: Any) -> StandIn | N
 
 
 def _refuse_later(variable: Any) -> None:
+    reads.refuse_if_read(variable)
     if variable.is_realized() and type(vars(variable).get("value")) is effects.Later:
         raise Unreplayable("stores the result of a metric", remedy=reasons.LATER_REMEDY)
 

@@ -1,0 +1,199 @@
+"""Put off a read such as `loss.item()` until the step has run, where the step only hands the value on.
+
+Dynamo holds a `_Read` in the value's place. It has the value's type, takes part in arithmetic, and refuses all else.
+"""
+
+import operator
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import pairwise
+from typing import Any, NoReturn
+from unittest import mock
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase, compare_op_handlers
+from torch._dynamo.variables import (
+    BuiltinVariable,
+    ConstantVariable,
+    LambdaVariable,
+    SymNodeVariable,
+    TensorVariable,
+    UserDefinedObjectVariable,
+    UserFunctionVariable,
+)
+from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.variables.misc import StringFormatVariable
+from torch._dynamo.variables.torch import BaseTorchVariable
+from torch._guards import TracingContext
+
+from sparkgap.replay.capture import effects
+from sparkgap.replay.capture.dynamo import answers, example, reasons
+from sparkgap.replay.capture.dynamo.settings import user_line, value_of
+from sparkgap.report.record import Unreplayable
+
+_METHODS = ("item", "tolist", "cpu")
+_ON_THE_HOST = (*_METHODS, "numpy", "detach", "clone")
+_BLIND: tuple[Any, ...] = (isinstance, callable, type, setattr, operator.is_, operator.is_not)
+"""These do not look at a value."""
+
+
+class _Read(VariableTracker):
+    def __init__(self, later: Any, kind: type, cause: Unreplayable, like: Tensor | None = None, **options: Any) -> None:
+        """`like` is the stand-in of the tensor that this is a copy of."""
+        super().__init__(**options)
+        self.later, self.kind, self.cause, self.like = later, kind, cause, like
+
+    def python_type(self) -> type:
+        return self.kind
+
+    def reconstruct(self, codegen: Any) -> None:
+        if self.like is not None and self.like.requires_grad:
+            self.refuse()
+        codegen(self.later)
+
+    def refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise self.cause.fresh()
+
+
+# These stand for Python's protocols, under names that change with torch's version. Some have a default answer.
+for _name in filter(re.compile(r"\w+_impl|(sq|mp|call)_\w+|var_getattr|unpack_var_sequence").fullmatch, dir(_Read)):
+    setattr(_Read, _name, _Read.refuse)
+
+
+def put_off_stores() -> None:
+    """Call this at the end of a step. An attribute that is to hold a value that was read gets it once there is one."""
+
+
+def refuse_if_read(variable: Any) -> None:
+    if type(variable) is _Read:
+        variable.refuse()
+
+
+@contextmanager
+def putting_off() -> Iterator[None]:
+    stock_load, stock_call = InstructionTranslatorBase._load_attr, InstructionTranslatorBase.call_function
+    stock_builtin, stock_format = BuiltinVariable.call_function, StringFormatVariable.__init__
+
+    def load(tx: Any, attribute: Any) -> None:
+        owner, name = tx.stack[-1], getattr(attribute, "argval", attribute)
+        if type(owner) is _Read and owner.kind is Tensor and name == "is_cpu":
+            tx.stack[-1] = ConstantVariable.create(True)
+        elif _tensor_of(owner, name) is not None:
+            tx.stack[-1] = LambdaVariable(lambda *args, **kwargs: _method(tx, owner, name, args, kwargs))
+        else:
+            stock_load(tx, attribute)
+
+    def call(tx: Any, callee: Any, args: Any, kwargs: Any) -> None:
+        function = value_of(callee)
+        if function is put_off_stores:
+            return tx.push(_store_later(tx))
+        if (function is float or function is int) and len(args) == 1 and _tensor_of(args[0], "item") is not None:
+            args = [_method(tx, args[0], "item", (), {})]
+        if not isinstance(callee.realize(), BaseTorchVariable | BuiltinVariable):
+            return stock_call(tx, callee, args, kwargs)
+        result = _computed(tx, function, args, kwargs)
+        if result is None:
+            return stock_call(tx, callee, args, kwargs)
+        tx.push(result)
+
+    def builtin(variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        result = _computed(tx, variable.fn, args, kwargs)
+        return stock_builtin(variable, tx, args, kwargs) if result is None else result
+
+    def compare(stock: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        for each in args:
+            refuse_if_read(each)
+        return stock(tx, args, kwargs)
+
+    comparisons = {name: partial(compare, each) for name, each in compare_op_handlers.items() if "is" not in name}
+
+    def format_later(variable: Any, *args: Any, **kwargs: Any) -> None:
+        VariableTracker.visit(refuse_if_read, [*args, *kwargs.values()])
+        stock_format(variable, *args, **kwargs)
+
+    with (
+        mock.patch.object(InstructionTranslatorBase, "_load_attr", load),
+        mock.patch.object(InstructionTranslatorBase, "call_function", call),
+        mock.patch.object(BuiltinVariable, "call_function", builtin),
+        mock.patch.dict(compare_op_handlers, comparisons),
+        mock.patch.object(StringFormatVariable, "__init__", format_later),
+    ):
+        yield
+
+
+def _tensor_of(owner: Any, name: str) -> Tensor | None:
+    """The stand-in of a tensor whose method `name` can be put off. A truth value is for a branch, which cannot."""
+    if type(owner) is _Read:
+        tensor = owner.like if name in _ON_THE_HOST else None
+    elif name in _METHODS and type(owner := owner.realize()) is TensorVariable and owner.device.type != "cpu":
+        node = owner.as_proxy().node
+        tensor = example(node) if name == "cpu" or answers.constant(node, node.graph) is None else None
+    else:
+        return None
+    if tensor is None or tensor.is_complex() or (name == "numpy" and tensor.requires_grad):
+        return None
+    is_number = name == "item" or (name == "tolist" and not tensor.dim())
+    return None if is_number and (tensor.dtype == torch.bool or str(tensor.numel()) != "1") else tensor
+
+
+def _method(tx: Any, owner: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> _Read:
+    tensor = _tensor_of(owner, name)
+    assert tensor is not None
+    cause = reasons.of(".numpy()" if name in ("cpu", "tolist") else "Tensor.item()", _line())
+    if args or kwargs:
+        raise cause
+    if type(owner) is _Read and name != "item":
+        cause = owner.cause
+    operand = owner.later if type(owner) is _Read else owner
+    later = _inline(tx, effects.read_later, ConstantVariable.create(name), operand)
+    if name in ("cpu", "detach", "clone"):
+        return _Read(later, Tensor, cause, tensor.detach() if name == "detach" else tensor)
+    number = float if tensor.is_floating_point() else int
+    return _Read(later, np.ndarray if name == "numpy" else list if name == "tolist" and tensor.dim() else number, cause)
+
+
+def _computed(tx: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> _Read | None:
+    """None if the call needs no value that is read."""
+    read = next((each for each in (*args, *kwargs.values()) if type(each) is _Read), None)
+    if read is None or any(function is each for each in _BLIND):
+        return None
+    operands = [each.realize() for each in args]
+    is_plain = all(isinstance(each, _Read | ConstantVariable | SymNodeVariable) for each in operands)
+    kinds: list[Any] = [each.python_type() for each in operands] if is_plain else [object]
+    name = next((name for name, each in effects.ARITHMETIC.items() if each is function), None)
+    if kwargs or not name or not set(kinds) <= {int, float} or _may_catch(tx):
+        read.refuse()
+    # With these, the values decide the type.
+    if (function in (min, max) and len(set(kinds)) > 1) or (function is operator.pow and float not in kinds):
+        read.refuse()
+    values = [each.later if type(each) is _Read else each for each in operands]
+    later = _inline(tx, effects.compute_later, ConstantVariable.create(name), *values)
+    return _Read(later, type(function(*(kind(2) for kind in kinds))), read.cause)
+
+
+def _may_catch(tx: Any) -> bool:
+    """Whether the step might handle an error here, as it does an overflow of `math.exp`. That would come too late."""
+    names = [instruction.opname for instruction in tx.instructions]
+    has_handler = any(pair[0] == "PUSH_EXC_INFO" and pair[1] != "WITH_EXCEPT_START" for pair in pairwise(names))
+    is_covered = tx.current_instruction.exn_tab_entry and (has_handler or "suppress" in tx.f_code.co_names)
+    return bool(is_covered) or (getattr(tx, "parent", None) is not None and _may_catch(tx.parent))
+
+
+def _store_later(tx: Any) -> Any:
+    for owner, stores in list(tx.output.side_effects.store_attr_mutations.items()):
+        is_lasting = isinstance(owner, UserDefinedObjectVariable) and owner.source is not None
+        for name in [name for name, value in stores.items() if type(value) is _Read] if is_lasting else ():
+            _inline(tx, effects.assign_later, ConstantVariable.create(name), owner, stores.pop(name))
+    return ConstantVariable.create(None)
+
+
+def _inline(tx: Any, function: Any, *args: Any) -> Any:
+    return UserFunctionVariable(function).call_function(tx, list(args), {})
+
+
+def _line() -> str | None:
+    return user_line(TracingContext.extract_stack())
