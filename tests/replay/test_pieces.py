@@ -200,7 +200,7 @@ class MasksInALoop(Net):
         x = batch[0]
         for layer in self.net:
             x = layer(x)
-            x = x - x[x[:, 0].argsort() < 5].max()
+            x = x - x[x[:, 0].argsort() < 5].cumsum(0).mean()
         return F.cross_entropy(x, batch[1])
 
 

@@ -50,8 +50,13 @@ def counting(x, y, m, w):
     return (rows.argmax(1) == y[m]).sum() / len(rows) + rows.view(rows.size(0), 2, 2)[:, 0].sum() / rows.numel()
 
 
+def expert(x, y, m, w):
+    result, (sequences, tokens) = torch.zeros(6, 4, device=x.device), torch.where(m)
+    return result.index_add_(0, sequences * 3 + tokens, F.silu(x[sequences, tokens] @ w) * w[sequences, tokens, None])
+
+
 KEPT = {
-    **{each.__name__: each for each in (assigning, copying, changing_afterwards, log_depth, counting)},
+    **{each.__name__: each for each in (assigning, copying, changing_afterwards, log_depth, counting, expert)},
     "classes": lambda x, y, m, w: F.cross_entropy(F.linear(x[m], w), y[m]),
     "smoothed": lambda x, y, m, w: F.cross_entropy(
         x[m], y[m], w[0].detach().abs(), ignore_index=2, label_smoothing=0.1
@@ -73,6 +78,9 @@ KEPT = {
     "spread": lambda x, y, m, w: torch.stack([x[m].std(), x[m].var(unbiased=False), (x[m] * 0).std(), x[m].norm()]),
     "verdicts": lambda x, y, m, w: torch.stack([(x[m] > 1).any(), (x[m] > -2).all()]),
     "directions": lambda x, y, m, w: F.cosine_similarity(F.normalize(x[m]), x[m] + w[0]).sum(),
+    "found": lambda x, y, m, w: F.cross_entropy(x[torch.where(m)], y[m.nonzero(as_tuple=True)]),
+    "in a row": lambda x, y, m, w: x[0].index_select(0, m[0].nonzero().squeeze(1)).sum() + m.nonzero()[:, 1].sum(),
+    "safe division": lambda x, y, m, w: x[m].sum() / max(1, len(x[m])) + y[m].sum() / (x[m].shape[0] + 1e-6),
     "joined": lambda x, y, m, w: torch.where(x[m] > 0, torch.cat(x[m].chunk(2, 1)[::-1], 1), w[1]).sum(),
 }
 if torch.__version__ >= "2.11":  # Before, Dynamo needs the count for these.
@@ -122,7 +130,9 @@ REFUSED = {
     "row of rows": lambda x, y, m, w: x[m][y[m]].sum(),
     "gathered rows": lambda x, y, m, w: x[m].gather(0, y[m][:, None]).sum(),
     "first": lambda x, y, m, w: x[m][:2].sum(),
-    "largest": lambda x, y, m, w: x[m].max(),
+    "median": lambda x, y, m, w: x[m].median(),
+    "places in rows": lambda x, y, m, w: x[m].index_select(0, y[m] * 0).sum(),
+    "added to rows": lambda x, y, m, w: x[m].index_add(0, y[m] * 0, x[m]).square().sum(),
     "fixed count": lambda x, y, m, w: (x[m] * w).sum(),
     "squeezed": lambda x, y, m, w: x[m][:, :1].squeeze().sum(0),
     "labels as classes": lambda x, y, m, w: F.cross_entropy(x[m][:, 0], x[m][:, 1]),
@@ -155,6 +165,16 @@ def test_the_result_and_the_gradients_are_those_of_the_selection(name):
         if name in ("elements", "later dimensions"):  # They read beyond the mask.
             given = (given[0].detach().nan_to_num(0, 0).clamp(-3, 3).requires_grad_(), *given[1:])
         assert_same(outcome(captured, *given), outcome(KEPT[name], *given), 1e-5, f"seed {seed}")
+
+
+def test_extremes_need_a_chosen_element():
+    def extremes(x, y, m, w):
+        return x[m].clamp(max=1).max() + torch.amin(x[m]) + y[m].max() - y[m].min()
+
+    for seed in range(8):
+        assert_same(outcome(Captured(extremes), *operands(seed, 0.8)), outcome(extremes, *operands(seed, 0.8)), 1e-6)
+    with pytest.raises(RuntimeError, match=r"max\(\) got a mask that chooses nothing"):
+        Captured(extremes)(*operands(0, 0))
 
 
 @pytest.mark.parametrize("name", REFUSED)

@@ -8,12 +8,12 @@ from sparkgap.engines.lazy import bounds
 
 
 @fx.node.has_side_effect
-def require(holds: Tensor, subject: str, complaint: str) -> None:
-    """Raise ValueError unless `holds` is true: at once on the host, or else with a later download."""
+def require(holds: Tensor, subject: str, complaint: str, error: type[Exception] = ValueError) -> None:
+    """Raise unless `holds` is true: at once on the host, or else with a later download."""
     if not holds.is_cpu:
-        bounds.complain_if(~holds, subject, complaint, ValueError)
+        bounds.complain_if(~holds, subject, complaint, error)
     elif not holds:
-        raise ValueError(f"{subject} {complaint}")
+        raise error(f"{subject} {complaint}")
 
 
 @fx.node.has_side_effect

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from sparkgap.core.torch_private import storage_id
 from sparkgap.core.trees import tensors_in
-from sparkgap.replay.capture import dynamo
+from sparkgap.replay.capture import dynamo, positions
 from sparkgap.replay.capture.dynamo import example
 from sparkgap.replay.pieces import facts
 from sparkgap.replay.pieces.facts import Facts
@@ -32,17 +31,17 @@ def take_as_inputs(graph: fx.Graph, device: torch.device) -> None:
         (position,) = moving
         if not all(_is_moving_integer(example(each), sizes) for each in _nodes_in(items[position])):
             continue
-        if node.target is operator.getitem and not _may_be_a_copy(node):
+        if node.target is operator.getitem and not positions.may_be_a_copy(node):
             continue
         with graph.inserting_before(node):
             rows = graph.call_function(_rows, (items[position], tensor.shape[_dimension(items, position, tensor)]))
             form = (tuple(items[:position]), tuple(items[position + 1 :]), isinstance(items[position], slice))
-            function = _take if node.target is operator.getitem else _put
+            function = positions.take if node.target is operator.getitem else positions.put
             result = graph.call_function(function, (subject, rows, *form, *node.args[2:]))
         facts.give(rows, Facts("host", "host"))
         result.meta = dict(node.meta)
         shapes = [each.shape for each in tensors_in([example(node), *map(example, node.all_input_nodes)])]
-        needs_grad = function is _take and example(node).requires_grad
+        needs_grad = function is positions.take and example(node).requires_grad
         lifts = tensor.dtype != torch.float64 and any(
             facts.is_number(example(each), sizes) for each in _nodes_in(node.args[2:])
         )
@@ -76,35 +75,8 @@ def _dimension(items: list[Any], position: int, tensor: Tensor) -> int:
     return sum(item is not None for item in items[:position])
 
 
-def _may_be_a_copy(view: fx.Node) -> bool:
-    """Whether nothing writes to the view's memory, or takes another view of it, while the view is in use."""
-    memory, users, node = storage_id(example(view)), set(view.users), view
-    while users:
-        node = node.next
-        users.discard(node)
-        written = example(node.args[0]) if node.target is operator.setitem else example(node)  # type: ignore[arg-type]
-        if node.op == "output" or memory in map(storage_id, tensors_in(written)) or written is None:
-            return False
-    return True
-
-
 def _rows(item: int | slice, size: int) -> Tensor:
     if not isinstance(item, slice) and not -size <= item < size:
         raise IndexError(f"index {item} is out of bounds for a dimension with size {size}")
     rows = range(size)[item if isinstance(item, slice) else slice(item, item + 1 or None)]
     return torch.tensor(rows, dtype=torch.int64, device="cpu")
-
-
-def _take(tensor: Tensor, rows: Tensor, before: Any, after: Any, is_slice: bool) -> Tensor:
-    taken = tensor[(*before, rows, *after)]
-    return taken if is_slice else taken.reshape(tensor[(*before, 0, *after)].shape)
-
-
-def _put(tensor: Tensor, rows: Tensor, before: Any, after: Any, is_slice: bool, value: Any) -> None:
-    if isinstance(value, Tensor):
-        value = value.to(tensor.dtype)
-        if not is_slice:
-            row = torch.empty_like(tensor[(*before, 0, *after)])
-            row[...] = value
-            value = row.reshape(tensor[(*before, slice(1), *after)].shape)
-    tensor[(*before, rows, *after)] = value

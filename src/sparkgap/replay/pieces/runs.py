@@ -8,7 +8,7 @@ from torch.nn import Module
 
 from sparkgap.core.trees import tensors_in
 from sparkgap.engines.base import DeviceLost, HostRoundTrip
-from sparkgap.replay.capture import dynamo
+from sparkgap.replay.capture import dynamo, positions
 from sparkgap.replay.capture.dynamo import reasons
 from sparkgap.replay.capture.graph import needs_host, refuse_dead_checkpoint
 from sparkgap.replay.capture.selections.rewriting import fix_shapes
@@ -22,6 +22,7 @@ def in_pieces(module: fx.GraphModule, shop: Shop) -> Callable[..., Any]:
     for node in filter(dynamo.is_checkpoint, module.graph.nodes):
         refuse_dead_checkpoint(node)
     fix_shapes(module, shop.engine.device)
+    positions.keep_scalars_on_device(module.graph, shop.engine.device)
     boxes.take_as_inputs(module.graph, shop.engine.device)
     offsets.take_as_inputs(module.graph, shop.engine.device)
     facts.annotate(module.graph, shop.engine.device)

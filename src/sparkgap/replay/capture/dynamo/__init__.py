@@ -11,7 +11,9 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.nn import functional
 
 from sparkgap.core import locations
+from sparkgap.core.torch_private import storage_id, version
 from sparkgap.core.trees import leaves, tensors_in
+from sparkgap.replay.capture.nodes import assign_data
 
 EXAMPLE = "example_value"
 
@@ -42,6 +44,14 @@ def needs_gradient(nodes: Iterable[fx.Node]) -> bool:
     return any(tensor.requires_grad for tensor in tensors_in(list(map(example, nodes))))
 
 
+def count_writes(sources: list[fx.Node]) -> int:
+    """Rises with each change in place of one of these. `.data` keeps a count of its own, so all aliases are asked."""
+    graph, memory = sources[0].graph, set(map(storage_id, tensors_in(list(map(example, sources)))))
+    aliases = [tensor for tensor in tensors_in(list(map(example, graph.nodes))) if storage_id(tensor) in memory]
+    assigned = [node.args[0] for node in graph.find_nodes(op="call_function", target=assign_data)]
+    return sum(map(version, aliases)) + sum(each in sources for each in assigned)
+
+
 def name_of(node: fx.Node) -> str:
     """That of the tensor method, operator or function of torch that a node calls, or else an empty one."""
     if node.op == "call_method":
@@ -49,6 +59,10 @@ def name_of(node: fx.Node) -> str:
     name = getattr(node.target, "__name__", "").removeprefix("linalg_").replace("log_sigmoid", "logsigmoid")
     homes = (torch, functional, operator, torch.linalg)
     return name if any(getattr(home, name, None) is node.target for home in homes) else ""
+
+
+def subscripts_of(index: Any) -> tuple[Any, ...]:
+    return index if type(index) is tuple else (index,)
 
 
 def is_pointwise(name: str) -> bool:
@@ -95,7 +109,7 @@ def multiple_of_count(number: Any) -> int | None:
 def is_about_sizes(node: fx.Node) -> bool:
     """Whether a node computes a size, or checks one. Dynamo adds such checks for a size that depends on data."""
     checks = (torch.ops.aten._assert_scalar.default, torch._check_is_size)
-    return node.target in checks or isinstance(example(node), torch.SymInt | torch.SymBool)
+    return node.target in checks or isinstance(example(node), torch.SymInt | torch.SymFloat | torch.SymBool)
 
 
 def guesses_shapes(module: fx.GraphModule) -> bool:

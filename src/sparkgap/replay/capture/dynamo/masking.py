@@ -1,24 +1,23 @@
-"""Mark `x[mask]` and `x[mask] = value` while Dynamo traces, and tell which of them have the same mask."""
+"""Mark `x[mask]`, `x[mask] = value` and `mask.nonzero()` while Dynamo traces, and tell which have the same mask."""
 
 import operator
 import re
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 from torch import Tensor, fx
-from torch._dynamo import convert_frame, utils
+from torch._dynamo import convert_frame
 from torch._dynamo.exc import TorchDynamoException
 from torch._dynamo.output_graph import OutputGraph
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from sparkgap.core.torch_private import storage_id, version
-from sparkgap.core.trees import leaves, tensors_in
-from sparkgap.replay.capture import masks, nodes
-from sparkgap.replay.capture.dynamo import example, name_of, node_location, reasons
+from sparkgap.core.trees import leaves
+from sparkgap.replay.capture import masks
+from sparkgap.replay.capture.dynamo import count_writes, example, name_of, node_location, reasons, subscripts_of
 from sparkgap.report.record import Unreplayable
 
 _KEY = "sparkgap_masking"
@@ -28,18 +27,17 @@ _REPEATABLE = {
     *("getitem", "view", "reshape", "flatten", "squeeze", "unsqueeze", "expand", "expand_as"),
 }
 """What masks are made with. Each gives the same values for the same operands."""
-_ASKING_IF_EMPTY = {"softmax", "log_softmax", "cross_entropy", "nll_loss"}
-"""torch 2.9 asks that of their operands, although the answer changes no shape."""
+_FINDING = ("nonzero", torch.nonzero, torch.where)
 
 
 class Masking(NamedTuple):
-    """An index of one boolean mask and of constants."""
+    """An index of one boolean mask and of constants, or a search of a mask."""
 
     values: int
     """Equal numbers stand for masks with equal values."""
-    position: int
+    position: int = 0
     """Of the mask among the subscripts."""
-    first: int
+    first: int = 0
     """The first dimension of the indexed tensor that the mask covers."""
 
 
@@ -47,12 +45,12 @@ def of(node: fx.Node) -> Masking | None:
     return node.meta.get(_KEY)
 
 
+def mask_of(node: fx.Node) -> Any:
+    return node.args[0] if node.target in _FINDING else subscripts_of(node.args[1])[node.meta[_KEY].position]
+
+
 def forget(node: fx.Node) -> None:
     del node.meta[_KEY]
-
-
-def subscripts_of(index: Any) -> tuple[Any, ...]:
-    return index if type(index) is tuple else (index,)
 
 
 @contextmanager
@@ -63,27 +61,31 @@ def marking() -> Iterator[None]:
 
     def number(mask: fx.Proxy) -> int:
         for index, (earlier, writes) in enumerate(known):
-            if earlier.node is mask.node and writes == _writes([mask.node]):
+            if earlier.node is mask.node and writes == count_writes([mask.node]):
                 return index
-            if _are_alike(earlier.node, mask.node) and not _writes(_history([earlier.node, mask.node])):
+            if _are_alike(earlier.node, mask.node) and not count_writes(_history([earlier.node, mask.node])):
                 return index
-        known.append((mask, _writes([mask.node])))
+        known.append((mask, count_writes([mask.node])))
         return len(known) - 1
 
     def create(graph: Any, kind: str, target: Any, args: Any, kwargs: Any, *rest: Any, **options: Any) -> Any:
         if target in ("masked_select", torch.masked_select) and not kwargs and _have_one_shape(*args):
             kind, target = "call_function", operator.getitem
-        is_index = target in (operator.getitem, operator.setitem) and graph.is_root_tracer()
-        if not is_index or not (place := _place_of_mask(*args[:2])):
-            return stock(graph, kind, target, args, kwargs, *rest, **options)
-        subscripts = list(subscripts_of(args[1]))
-        found = Masking(number(subscripts[place[0]]), *place)
-        subscripts[found.position] = known[found.values][0]
-        proxy = stock(graph, kind, target, (args[0], tuple(subscripts), *args[2:]), kwargs, *rest, **options)
-        proxy.node.meta[_KEY] = found
+        is_index, found = target in (operator.getitem, operator.setitem), None
+        if is_index and graph.is_root_tracer() and (place := _place_of_mask(*args[:2])):
+            subscripts = list(subscripts_of(args[1]))
+            found = Masking(number(subscripts[place[0]]), *place)
+            subscripts[found.position] = known[found.values][0]
+            args = (args[0], tuple(subscripts), *args[2:])
+        elif target in _FINDING and graph.is_root_tracer() and len(args) == 1 and kwargs.keys() <= {"as_tuple"}:
+            found = Masking(number(args[0])) if _is_mask(args[0]) else None
+            args = (known[found.values][0],) if found else args
+        proxy = stock(graph, kind, target, args, kwargs, *rest, **options)
+        if found:
+            proxy.node.meta[_KEY] = found
         return proxy
 
-    with mock.patch.object(OutputGraph, "create_proxy", create), _taking_for_not_empty():
+    with mock.patch.object(OutputGraph, "create_proxy", create):
         yield
 
 
@@ -97,7 +99,7 @@ def following_selections() -> Iterator[None]:
     def create(*args: Any, **options: Any) -> Any:
         nonlocal is_marked
         proxy = stock(*args, **options)
-        if is_marked := bool(of(proxy.node)) and proxy.node.target is operator.getitem:
+        if is_marked := bool(of(proxy.node)) and proxy.node.target is not operator.setitem:
             marked.append(proxy.node)
         return proxy
 
@@ -127,26 +129,13 @@ def _may_be_about_a_count(error: Exception) -> bool:
     )
 
 
-@contextmanager
-def _taking_for_not_empty() -> Iterator[None]:
-    stock_run, stock_evaluate = utils.run_node, ShapeEnv.evaluate_sym_node
-
-    def evaluate(known: Any, question: Any, size_oblivious: bool = False, fallback_value: Any = None) -> Any:
-        is_about_empty = re.fullmatch(r"Eq\((\w+\*)*u\d+, 0\)", str(question.expr))
-        return stock_evaluate(known, question, size_oblivious, False if is_about_empty else fallback_value)
-
-    def run(tracer: Any, node: fx.Node, *rest: Any) -> Any:
-        asks = name_of(node) in _ASKING_IF_EMPTY
-        with mock.patch.object(ShapeEnv, "evaluate_sym_node", evaluate) if asks else nullcontext():
-            return stock_run(tracer, node, *rest)
-
-    with mock.patch.object(utils, "run_node", run):
-        yield
+def _is_mask(proxy: fx.Proxy) -> bool:
+    mask = example(proxy.node)
+    return isinstance(mask, Tensor) and mask.dtype == torch.bool and mask.dim() > 0
 
 
-def _have_one_shape(*operands: Any) -> bool:
-    tensor, mask = (example(each.node) for each in operands)
-    return mask.dtype == torch.bool and mask.dim() > 0 and str(tensor.shape) == str(mask.shape)
+def _have_one_shape(tensor: fx.Proxy, mask: fx.Proxy) -> bool:
+    return _is_mask(mask) and str(example(tensor.node).shape) == str(example(mask.node).shape)
 
 
 def _place_of_mask(indexed: Any, index: Any) -> tuple[int, int] | None:
@@ -154,9 +143,8 @@ def _place_of_mask(indexed: Any, index: Any) -> tuple[int, int] | None:
     proxies = [position for position, each in enumerate(subscripts) if isinstance(each, fx.Proxy)]
     if len(proxies) != 1 or not isinstance(indexed, fx.Proxy):
         return None
-    tensor, mask = example(indexed.node), example(subscripts[proxies[0]].node)
+    tensor, is_mask = example(indexed.node), _is_mask(subscripts[proxies[0]])
     bounds = [(each.start, each.stop, each.step) for each in subscripts if isinstance(each, slice)]
-    is_mask = isinstance(mask, Tensor) and mask.dtype == torch.bool and mask.dim() > 0
     if not is_mask or not isinstance(tensor, Tensor) or any(isinstance(each, fx.Proxy) for each in leaves(bounds)):
         return None
     plain = tuple(each.node if isinstance(each, fx.Proxy) else each for each in subscripts)
@@ -184,11 +172,3 @@ def _history(waiting: list[fx.Node]) -> list[fx.Node]:
             found.add(node)
             waiting += node.all_input_nodes if name_of(node) in _REPEATABLE else ()
     return list(found)
-
-
-def _writes(sources: list[fx.Node]) -> int:
-    """Rises with each change in place of one of these. `.data` keeps a count of its own, so all aliases are asked."""
-    graph, memory = sources[0].graph, set(map(storage_id, tensors_in(list(map(example, sources)))))
-    aliases = [tensor for tensor in tensors_in(list(map(example, graph.nodes))) if storage_id(tensor) in memory]
-    assigned = [node.args[0] for node in graph.find_nodes(op="call_function", target=nodes.assign_data)]
-    return sum(map(version, aliases)) + sum(each in sources for each in assigned)

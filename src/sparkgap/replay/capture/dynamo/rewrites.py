@@ -24,7 +24,7 @@ from torch.distributions import Distribution, constraints
 from torch.distributions.utils import lazy_property
 
 from sparkgap.replay.capture import masks, nodes
-from sparkgap.replay.capture.dynamo import EXAMPLE, example, masking, object_of, stand_ins
+from sparkgap.replay.capture.dynamo import EXAMPLE, example, faking, masking, object_of, stand_ins, subscripts_of
 
 _VALIDATING = {
     Distribution.__init__.__code__: (torch._is_all_true, "a value of {param} that its constraint does not allow"),
@@ -46,6 +46,7 @@ def rewriting() -> Iterator[None]:
     """A graph that is captured in the block can be run as it stands, in whole or in part."""
     with (
         masking.marking(),  # It sees an index last, once constant masks are gone.
+        faking.answering_for_data(),
         _standing_in(),
         _validating_later(),
         _indexing_by_constants(),
@@ -145,7 +146,7 @@ def _indexing_by_constants() -> Iterator[None]:
         # A number is written through a mask more cheaply than through indices.
         is_write = target is operator.setitem and isinstance(args[2], fx.Proxy)
         if (is_read or is_write) and isinstance(args[0], fx.Proxy):
-            indexed, subscripts = example(args[0].node), args[1] if type(args[1]) is tuple else (args[1],)
+            indexed, subscripts = example(args[0].node), subscripts_of(args[1])
             plain = tuple(each.node if isinstance(each, fx.Proxy) else each for each in subscripts)
             if isinstance(indexed, torch.Tensor) and (found := masks.as_indices(indexed, plain, example)):
                 new = [[each] for each in subscripts]

@@ -70,7 +70,7 @@ def _can_assign(node: fx.Node, device: torch.device) -> bool:
     given: Any = fx.map_arg(node.args, example)
     if not mark or node.target is not operator.setitem or given[0].device.type != device.type:
         return False
-    tensor, mask = given[0], masking.subscripts_of(given[1])[mark.position]
+    tensor, mask = given[0], example(masking.mask_of(node))
     if dynamo.depends_on_data([tensor, mask]) or tensor.shape[mark.first : mark.first + mask.dim()] != mask.shape:
         return False
     index, dim, last = rules.place_of(node, mark)
@@ -82,9 +82,7 @@ class _Rewriting:
     def __init__(self, changes: dict[fx.Node, Change]) -> None:
         self._changes = changes
         first = next(iter(changes))
-        mark = masking.of(first)
-        assert mark
-        mask = masking.subscripts_of(first.args[1])[mark.position]
+        mask = masking.mask_of(first)
         self._count = example(mask).numel()
         place = example(first.all_input_nodes[0]).device
         flags = dynamo.stand_in(example(mask), [self._count], place)
@@ -108,8 +106,12 @@ class _Rewriting:
                 node.graph.erase_node(node)
 
     def _index(self, node: fx.Node, mark: masking.Masking) -> None:
-        tensor, place = node.all_input_nodes[0], rules.place_of(node, mark)
         masking.forget(node)
+        if node.target not in (operator.getitem, operator.setitem):
+            is_tuple = not isinstance(example(node), Tensor)
+            node.op, node.target, node.args, node.kwargs = "call_function", rows.places, (node.args[0], is_tuple), {}
+            return
+        tensor, place = node.all_input_nodes[0], rules.place_of(node, mark)
         if node.target is operator.getitem:
             node.target, node.args = rows.select, (tensor, *place)
             return

@@ -1,11 +1,16 @@
 """The operations of a selection that has kept all its rows. `chosen` has a flag for each, and they lie along `dim`."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+
+from sparkgap.replay.capture import nodes
+
+Formula = Callable[[Tensor], Tensor]
 
 
 def flags(mask: Tensor, device: torch.device) -> Tensor:
@@ -17,6 +22,13 @@ def select(tensor: Tensor, index: tuple[Any, ...], dim: int, last: int) -> Tenso
     return tensor[index].flatten(dim, last).clone()
 
 
+def places(mask: Tensor, is_tuple: bool) -> Any:
+    """What `nonzero` gives if all is chosen."""
+    grids = torch.meshgrid([torch.arange(size, device=mask.device) for size in mask.shape], indexing="ij")
+    columns = tuple(grid.flatten() for grid in grids)
+    return columns if is_tuple else torch.stack(columns, 1)
+
+
 def merged(tensor: Tensor, index: tuple[Any, ...], dim: int, last: int, chosen: Tensor, value: Tensor) -> Tensor:
     """What `tensor[index]` is to hold after an assignment to the chosen rows."""
     old = tensor[index]
@@ -24,7 +36,7 @@ def merged(tensor: Tensor, index: tuple[Any, ...], dim: int, last: int, chosen: 
     return torch.where(_along(chosen, dim, rows), value, rows).reshape(old.shape)
 
 
-def filled(tensor: Tensor, chosen: Tensor, dim: int, value: int) -> Tensor:
+def filled(tensor: Tensor, chosen: Tensor, dim: int, value: float) -> Tensor:
     return tensor.masked_fill(~_along(chosen, dim, tensor), value)
 
 
@@ -33,15 +45,28 @@ def gated(tensor: Tensor, chosen: Tensor) -> Tensor:
     return torch.where(chosen.any(), tensor, tensor.detach())
 
 
-def divided(tensor: Tensor, chosen: Tensor, factor: int) -> Tensor:
-    """By a multiple of the count, which a narrow dtype could not hold."""
-    dtype = tensor.dtype if tensor.is_floating_point() else torch.get_default_dtype()
-    return (tensor.to(_wide(dtype)) / (chosen.sum() * factor)).to(dtype)
+def dividing(formula: Formula) -> Callable[[Tensor, Tensor], Tensor]:
+    def divided(tensor: Tensor, chosen: Tensor) -> Tensor:
+        """A narrow dtype could not hold the count."""
+        dtype = tensor.dtype if tensor.is_floating_point() else torch.get_default_dtype()
+        return (tensor.to(_wide(dtype)) / formula(chosen.sum().to(_wide(dtype)))).to(dtype)
+
+    return divided
+
+
+def extreme(tensor: Tensor, chosen: Tensor, dim: int, is_largest: bool) -> Tensor:
+    nodes.require(chosen.any(), "max()" if is_largest else "min()", "got a mask that chooses nothing.", RuntimeError)
+    if tensor.is_floating_point():
+        last: float = -math.inf if is_largest else math.inf
+    else:
+        last = torch.iinfo(tensor.dtype).min if is_largest else torch.iinfo(tensor.dtype).max
+    candidates = filled(tensor, chosen, dim, last)
+    return candidates.max() if is_largest else candidates.min()
 
 
 def mean(tensor: Tensor, chosen: Tensor, dim: int, dims: Any = None, keepdim: bool = False) -> Tensor:
     total = filled(tensor, chosen, dim, 0).sum(dims, keepdim, dtype=_wide(tensor.dtype))
-    return divided(total, chosen, tensor.numel() // max(1, len(chosen) * total.numel())).to(tensor.dtype)
+    return (total / (chosen.sum() * (tensor.numel() // max(1, len(chosen) * total.numel())))).to(tensor.dtype)
 
 
 def spread(tensor: Tensor, chosen: Tensor, dim: int, correction: float, is_root: bool) -> Tensor:
@@ -64,7 +89,7 @@ def reduced(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
         if given["reduction"] == "mean":
             return mean(each, chosen, dim)
         total = filled(each, chosen, dim, 0).sum()
-        return total if given["reduction"] == "sum" else divided(total, chosen, 1)
+        return total if given["reduction"] == "sum" else dividing(torch.clone)(total, chosen)
 
     return of_chosen
 

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional as F
@@ -32,8 +33,14 @@ _WITHIN_ROWS = {
 _ALONG = {"softmax": (1, None), "log_softmax": (1, None), "normalize": (2, 1), "gather": (1, None)}
 """These mix along their argument `dim`, which has this position and default."""
 _RESHAPING = {"view", "reshape", "flatten"}
-_INDEXING = {"getitem", "gather", "one_hot", "cross_entropy", "nll_loss"}
+_INDEXING = {"getitem", "index_select", "gather", "one_hot", "cross_entropy", "nll_loss"}
 _NEUTRAL = {"sum": 0, "nansum": 0, "count_nonzero": 0, "any": 0, "all": 1, "prod": 1}
+_ON_COUNTS: dict[Any, Any] = {
+    operator.add: torch.add,
+    operator.mul: torch.mul,
+    torch.sym_max: torch.maximum,
+    torch.sym_float: torch.clone,
+}
 _CLASS_LOSSES = (F.cross_entropy, F.nll_loss)
 _PLAIN_LOSSES = (F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss, F.kl_div, F.poisson_nll_loss)
 _LOSSES: tuple[Any, ...] = (*_CLASS_LOSSES, *_PLAIN_LOSSES, F.binary_cross_entropy, F.binary_cross_entropy_with_logits)
@@ -89,6 +96,8 @@ def change_for(node: fx.Node) -> Change | None:
         return _division(node)
     if node.target in _LOSSES:
         return _loss(node)
+    if name in ("index_add", "index_add_"):
+        return Change(0) if _adds_rows(node) else None
     if len({each.dim() - _dim(each) for each in tensors}) != 1:  # One row would meet others.
         return None
     if not is_selected(node):
@@ -111,7 +120,7 @@ def fits_rows(value: Any, tensor: Tensor, dim: int, rank: int) -> bool:
 
 def place_of(node: fx.Node, mark: masking.Masking) -> tuple[tuple[Any, ...], int, int]:
     """The last arguments of `rows.select`, for a marked index."""
-    subscripts = masking.subscripts_of(node.args[1])
+    subscripts = dynamo.subscripts_of(node.args[1])
     before, rank = subscripts[: mark.position], example(subscripts[mark.position]).dim()
     dim = mark.first + before.count(None) - sum(type(each) is int for each in before)
     return (*before, *[slice(None)] * rank, *subscripts[mark.position + 1 :]), dim, dim + rank - 1
@@ -127,6 +136,8 @@ def _stays_within_rows(node: fx.Node, name: str, operand: Tensor) -> bool:
     sources = node.all_input_nodes
     if name == "getitem":
         return len(sources) == 1 or not is_selected(sources[0])
+    if name == "index_select":
+        return not is_selected(sources[0])
     if name in _ALONG:
         position, default = _ALONG[name]
         dim = node.args[position] if len(node.args) > position else node.kwargs.get("dim", default)
@@ -142,11 +153,31 @@ def _division(node: fx.Node) -> Change | None:
     """By the number of rows or elements."""
     if node.target is not operator.truediv or not all(isinstance(each, fx.Node) for each in node.args):
         return None
-    tensor, count = fx.map_arg(node.args, example)
+    tensor = example(node.all_input_nodes[0])
     if not isinstance(tensor, Tensor) or tensor.is_complex() or is_selected(node):
         return None
-    factor = dynamo.multiple_of_count(count)
-    return Change(call=lambda chosen: (rows.divided, (node.args[0], chosen, factor), {})) if factor else None
+    formula = _formula(node.args[1])
+    return Change(call=lambda chosen: (rows.dividing(formula), (node.args[0], chosen), {})) if formula else None
+
+
+def _formula(number: Any) -> rows.Formula | None:
+    """A number as a function of the count."""
+    if not isinstance(number, fx.Node):
+        return lambda count: torch.full_like(count, number)
+    if factor := dynamo.multiple_of_count(example(number)):
+        return lambda count: count * factor
+    function: Any = _ON_COUNTS.get(number.target)
+    parts: list[Any] = list(map(_formula, number.args)) if function else [None]
+    return (lambda count: function(*(part(count) for part in parts))) if all(parts) else None
+
+
+def _adds_rows(node: fx.Node) -> bool:
+    """As `total.index_add_(0, places, rows)` does."""
+    if len(node.args) != 4 or node.kwargs or type(node.args[1]) is not int:
+        return False
+    given: Any = fx.map_arg(node.args, example)
+    total, dim, places, source = given
+    return not dynamo.depends_on_data(total) and dim_of(places) == 0 and dim_of(source) == dim % source.dim()
 
 
 def _reduction(node: fx.Node, name: str, operand: Tensor) -> Change | None:
@@ -162,7 +193,11 @@ def _reduction(node: fx.Node, name: str, operand: Tensor) -> Change | None:
     if name in ("var", "std") and len(node.args) == 1 and options.keys() <= {"unbiased", "correction"}:
         correction = next((float(each) for each in options.values() if each is not None), 1.0)
         return Change(call=lambda chosen: (rows.spread, (node.args[0], chosen, dim, correction, name == "std"), {}))
-    return Change(0) if name == "norm" and len(node.args) == 1 and not options else None
+    if len(node.args) > 1 or options:
+        return None
+    if name in ("max", "min", "amax", "amin") and operand.dtype != torch.bool:
+        return Change(call=lambda chosen: (rows.extreme, (node.args[0], chosen, dim, name.endswith("max")), {}))
+    return Change(0) if name == "norm" else None
 
 
 def _loss(node: fx.Node) -> Change | None:
