@@ -48,11 +48,22 @@ def test_experts_have_one_cpus_result_and_are_named(caplog):
     assert "net.model.layers.0.mlp.experts is a mixture of experts" in caplog.text
 
 
+def test_masks_and_reads_cover_the_whole_batch():
+    class Masked(models.MLP):
+        def loss(self, batch):
+            chosen = batch[0][:, 0] > 0
+            loss = F.cross_entropy(self.net[1:](self.net[0](batch[0])[chosen]), batch[1][chosen])
+            self.seen.append([chosen.sum().item() / len(chosen), batch[1][batch[0][:, 0].argmax()].item()])
+            return loss
+
+    matches_one_cpu(Masked, {**FSDP, "replay": "require"}, rows=64, limit_val_batches=0)
+
+
 def test_a_piece_on_the_host_takes_split_weights(monkeypatch):
     class Masked(models.MLP):
         def loss(self, batch):
             chosen = batch[0][:, 0] > 0
-            return F.cross_entropy(self.net[1:](self.net[0](batch[0])[chosen]), batch[1][chosen])
+            return F.cross_entropy(self.net[1:](self.net[0](batch[0])[chosen].cumsum(0)), batch[1][chosen])
 
     monkeypatch.setattr("sparkgap.replay.pieces.piece.MAX_VARIANTS", 1)
     run = matches_one_cpu(Masked, FSDP, rows=64, limit_val_batches=0)

@@ -67,7 +67,7 @@ def handed_on(self, loss, hits, labels):
     self.seen.append(
         [loss.item(), labels.tolist(), (labels + 1).cpu(), hits.cpu().numpy(), labels[0].tolist(), int(loss)]
     )
-    self.seen.extend(labels.tolist())
+    self.seen.extend(labels.cpu().numpy().tolist())
     labels.zero_()
     LOGGER.debug("%.3f", loss.item())
     numbers = [each for each in (loss.item(), labels.sum().item(), loss) if isinstance(each, (float, int))]

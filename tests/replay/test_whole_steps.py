@@ -209,6 +209,33 @@ def test_a_distribution_still_refuses_bad_values(name, step, words, tmp_path):
     assert sorted(os.listdir(tmp_path)) == [f"step={done + 1}.ckpt" for done in range(step)]
 
 
+@pytest.mark.xla
+@pytest.mark.engine("jax")
+def test_reductions_whose_derivatives_in_torch_read_a_value():
+    class Reducing(Short):
+        def loss(self, batch):
+            scores = self.net(batch[0])
+            shares = (4 * scores).clamp(0, 1)  # With zeros, and with ties at the top.
+            products = shares.cumprod(1).sum() + shares.prod(1).sum() + (shares[0] + 0.5).prod()
+            return products + shares.max() - scores.min() + scores.median() + scores[scores > 0].max()
+
+    matches_cpu(Reducing, "require")
+
+
+@pytest.mark.xla
+def test_a_gaussian_loss_still_refuses_a_negative_variance():
+    class Uncertain(Short):
+        least = 0.5
+
+        def loss(self, batch):
+            mean, spread = self.net(batch[0]).chunk(2, 1)
+            return nn.GaussianNLLLoss()(mean, batch[0][:, :2], spread.square() + self.least)
+
+    matches_cpu(Uncertain, "require")
+    with pytest.raises(ValueError, match=r"gaussian_nll_loss at .* got a negative variance"):
+        fit(type("Bad", (Uncertain,), {"least": -0.5}), "require")
+
+
 def captured(function, *args):
     return Captured(function)(*args)
 

@@ -24,7 +24,9 @@ ARITHMETIC: dict[str, Any] = {
     **{name: getattr(math, name) for name in ("exp", "log", "log2", "log10", "sqrt")},
 }
 """What a step can do with a number that it has read from a tensor."""
-_ON_NUMBERS = SimpleNamespace(**ARITHMETIC)
+ON_COPIES = ("item", "tolist", "cpu", "numpy", "detach", "clone")
+"""The methods that it can call on a tensor that it has copied to the host."""
+_ON_READS = SimpleNamespace(**ARITHMETIC, **{name: operator.methodcaller(name) for name in ON_COPIES})
 _pending: list[tuple[Any, ...]] = []
 _columns: list[tuple[Any, list[Tensor]]] = []
 
@@ -114,17 +116,10 @@ def measure_later(name: str, owner: Any, /, *args: Any, **kwargs: Any) -> Later:
     return result
 
 
-def read_later(name: str, tensor: Tensor | Read) -> Read:
-    """For a method of a tensor that brings its values to the host."""
+def read_later(name: str, first: Any, *others: Any) -> Read:
+    """For one of `ARITHMETIC` or `ON_COPIES`."""
     result = Read()
-    _pending.append((Tensor, name, (tensor if isinstance(tensor, Read) else _copy(tensor),), {}, result))
-    return result
-
-
-def compute_later(name: str, *numbers: Any) -> Read:
-    """For one of `ARITHMETIC`."""
-    result = Read()
-    _pending.append((_ON_NUMBERS, name, numbers, {}, result))
+    _pending.append((_ON_READS, name, (_copy(first) if isinstance(first, Tensor) else first, *others), {}, result))
     return result
 
 
@@ -235,7 +230,7 @@ def take() -> list[Call]:
 
 def is_on_result(call: Call) -> bool:
     """Whether it is one of the operations of `Later` or `Read`."""
-    return any(call.owner is each for each in (operator, torch, Tensor, _ON_NUMBERS))
+    return any(call.owner is each for each in (operator, torch, _ON_READS))
 
 
 def perform(

@@ -12,9 +12,14 @@ import torch
 from sparkgap.core import torch_operators, torch_private, trees
 from sparkgap.core.torch_device import KEY
 from sparkgap.engines.jax import tensors
-from sparkgap.engines.jax.composites import attention, layers, recurrent
+from sparkgap.engines.jax.composites import attention, layers, recurrent, reductions
 
-_REPLACEMENTS: dict[str, Any] = {**attention.REPLACEMENTS, **recurrent.REPLACEMENTS, **layers.REPLACEMENTS}
+_REPLACEMENTS: dict[str, Any] = {
+    **attention.REPLACEMENTS,
+    **recurrent.REPLACEMENTS,
+    **layers.REPLACEMENTS,
+    **reductions.REPLACEMENTS,
+}
 _FOR_COMPLEX_TOO = {
     _REPLACEMENTS[name] for name in ("tensor_split.tensor_indices_or_sections", "_pack_padded_sequence")
 }

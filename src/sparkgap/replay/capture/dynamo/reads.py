@@ -36,7 +36,6 @@ from sparkgap.replay.capture.dynamo.settings import user_line, value_of
 from sparkgap.report.record import Unreplayable
 
 _METHODS = ("item", "tolist", "cpu")
-_ON_THE_HOST = (*_METHODS, "numpy", "detach", "clone")
 _BLIND: tuple[Any, ...] = (isinstance, callable, type, setattr, operator.is_, operator.is_not)
 """These do not look at a value."""
 
@@ -128,7 +127,7 @@ def putting_off() -> Iterator[None]:
 def _tensor_of(owner: Any, name: str) -> Tensor | None:
     """The stand-in of a tensor whose method `name` can be put off. A truth value is for a branch, which cannot."""
     if type(owner) is _Read:
-        tensor = owner.like if name in _ON_THE_HOST else None
+        tensor = owner.like if name in (effects.ON_COPIES if owner.kind is Tensor else ("item", "tolist")) else None
     elif name in _METHODS and type(owner := owner.realize()) is TensorVariable and owner.device.type != "cpu":
         node = owner.as_proxy().node
         tensor = example(node) if name == "cpu" or answers.constant(node, node.graph) is None else None
@@ -152,8 +151,11 @@ def _method(tx: Any, owner: Any, name: str, args: Sequence[Any], kwargs: dict[st
     later = _inline(tx, effects.read_later, ConstantVariable.create(name), operand)
     if name in ("cpu", "detach", "clone"):
         return _Read(later, Tensor, cause, tensor.detach() if name == "detach" else tensor)
-    number = float if tensor.is_floating_point() else int
-    return _Read(later, np.ndarray if name == "numpy" else list if name == "tolist" and tensor.dim() else number, cause)
+    if name == "numpy":
+        return _Read(later, np.ndarray, cause, tensor)
+    return _Read(
+        later, list if name == "tolist" and tensor.dim() else float if tensor.is_floating_point() else int, cause
+    )
 
 
 def _computed(tx: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> _Read | None:
@@ -171,7 +173,7 @@ def _computed(tx: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any
     if (function in (min, max) and len(set(kinds)) > 1) or (function is operator.pow and float not in kinds):
         read.refuse()
     values = [each.later if type(each) is _Read else each for each in operands]
-    later = _inline(tx, effects.compute_later, ConstantVariable.create(name), *values)
+    later = _inline(tx, effects.read_later, ConstantVariable.create(name), *values)
     return _Read(later, type(function(*(kind(2) for kind in kinds))), read.cause)
 
 

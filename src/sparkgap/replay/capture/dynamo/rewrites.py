@@ -22,6 +22,7 @@ from torch._dynamo.variables import (
 )
 from torch.distributions import Distribution, constraints
 from torch.distributions.utils import lazy_property
+from torch.nn import functional as F
 
 from sparkgap.replay.capture import masks, nodes
 from sparkgap.replay.capture.dynamo import EXAMPLE, example, faking, masking, object_of, stand_ins, subscripts_of
@@ -94,10 +95,14 @@ def _validating_later() -> Iterator[None]:
 
     def call(tx: Any, callee: Any, args: Any, kwargs: Any) -> None:
         if _checks_tensor(callee, args) and not kwargs:
-            holds = tx.output.create_proxy("call_method", "all", (args[0].as_proxy(),), {})
-            holds.node.meta[EXAMPLE] = example(args[0].as_proxy().node).new_empty(())
-            tx.output.create_proxy("call_function", nodes.require, (holds, "A check", "has failed."), {})
+            _require(tx, args[0].call_method(tx, "all", [], {}), "A check", "has failed.")
             return tx.push(ConstantVariable.create(None))
+        if object_of(callee) is F.gaussian_nll_loss:  # As one operation, it would hide its check.
+            callee = UserFunctionVariable(F.gaussian_nll_loss)
+        if tx.f_code is F.gaussian_nll_loss.__code__ and object_of(callee) is torch.any:
+            holds = args[0].call_method(tx, "logical_not", [], {}).call_method(tx, "all", [], {})
+            _require(tx, holds, "gaussian_nll_loss", "got a negative variance.")
+            return tx.push(ConstantVariable.create(False))
         if tx.f_code not in _VALIDATING:
             return stock(tx, callee, args, kwargs)
         if (answer := _about_a_class(callee.realize(), args)) is not None:
@@ -106,12 +111,15 @@ def _validating_later() -> Iterator[None]:
         (test, given), result, names = _VALIDATING[tx.f_code], tx.stack[-1], tx.symbolic_locals
         if isinstance(result, TensorVariable) and result.as_proxy().node.target == test:
             given = given.format(param=names["param"].as_python_constant()) if "{" in given else given
-            arguments = (result.as_proxy(), names["self"].python_type().__name__, f"got {given}.")
-            tx.output.create_proxy("call_function", nodes.require, arguments, {})
+            _require(tx, result, names["self"].python_type().__name__, f"got {given}.")
             tx.stack[-1] = ConstantVariable.create(True)
 
     with mock.patch.object(InstructionTranslatorBase, "call_function", call):
         yield
+
+
+def _require(tx: Any, holds: Any, subject: str, complaint: str) -> None:
+    tx.output.create_proxy("call_function", nodes.require, (holds.as_proxy(), subject, complaint), {})
 
 
 def _checks_tensor(callee: Any, args: Any) -> bool:
