@@ -223,6 +223,20 @@ def test_reductions_whose_derivatives_in_torch_read_a_value():
 
 
 @pytest.mark.xla
+@pytest.mark.parametrize("precision", ["32", "bf16-mixed"])
+def test_ctc_with_lengths_in_tensors(engine, precision):
+    class Aligning(Short):
+        def loss(self, batch):
+            scores = self.net(batch[0]).view(4, 2, 4).log_softmax(-1)
+            given = scores, batch[1][:4].view(2, 2) % 3 + 1, batch[1][4:6] % 2 + 3, batch[1][6:] % 2 + 1
+            self.seen.append(F.ctc_loss(*given, reduction="none").detach())
+            return nn.CTCLoss()(*given) + nn.CTCLoss(reduction="none")(*given)[0]
+
+    run = matches_cpu(Aligning, precision=precision, tolerance=2e-5 if precision == "32" else 1e-2)
+    assert run.steps == ((4, 0) if engine.name == "jax" else (0, 4))
+
+
+@pytest.mark.xla
 def test_a_gaussian_loss_still_refuses_a_negative_variance():
     class Uncertain(Short):
         least = 0.5

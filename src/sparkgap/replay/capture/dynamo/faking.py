@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, fx
 from torch._dynamo import utils
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.nn import functional as F
 
 from sparkgap.replay.capture.dynamo import depends_on_data, name_of, subscripts_of
 
@@ -36,19 +37,27 @@ def answering_for_data() -> Iterator[None]:
         is_about_empty = re.fullmatch(r"Eq\((\w+\*)*u\d+, 0\)", str(question.expr))
         return stock_evaluate(known, question, size_oblivious, False if is_about_empty else fallback_value)
 
-    def run(tracer: Any, node: fx.Node, args: Any, *rest: Any) -> Any:
+    def run(tracer: Any, node: fx.Node, args: Any, kwargs: Any, *rest: Any) -> Any:
         if node.target in (operator.getitem, operator.setitem) and isinstance(args[0], Tensor):
             subscripts = subscripts_of(args[1])
             if (position := position_of_scalar(subscripts)) is not None:
                 args = (args[0], (*subscripts[:position], 0, *subscripts[position + 1 :]), *args[2:])
         if name_of(node) in _EXTREMES and len(args) == 1 and not node.kwargs and depends_on_data(args[0]):
             return args[0].sum(dtype=args[0].dtype)
+        if node.target is F.ctc_loss and args and not args[0].is_cpu:
+            return _like_ctc_loss(*args, **kwargs)
         asks = name_of(node) in _ASKING_IF_EMPTY
         with mock.patch.object(ShapeEnv, "evaluate_sym_node", evaluate) if asks else nullcontext():
-            return stock_run(tracer, node, args, *rest)
+            return stock_run(tracer, node, args, kwargs, *rest)
 
     with mock.patch.object(utils, "run_node", run):
         yield
+
+
+def _like_ctc_loss(log_probs: Tensor, *args: Any, reduction: str = "mean", **_: Any) -> Tensor:
+    """Only the table that torch's kernel keeps for its backward pass has a shape that depends on the lengths."""
+    each = log_probs.sum((0, -1), dtype=torch.promote_types(log_probs.dtype, torch.float32))
+    return each if (args[4] if len(args) > 4 else reduction) == "none" else each.sum()
 
 
 def _is_constant(subscript: Any) -> bool:
