@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import lightning as L
 import pytest
 import torch
-from harness import Evaluated, InPieces, Net, assert_same, fit, in_new_process, loader, trainer
+from harness import Counts, Evaluated, InPieces, Net, assert_same, fit, in_new_process, loader, trainer
 from torchmetrics import MeanMetric
 
 import sparkgap.fabric
@@ -134,3 +134,18 @@ def test_the_first_run_of_a_process_draws_the_cpus_numbers_on_the_host(tmp_path)
     runs = [fit(Drawing, **options), fit(Drawing, callbacks=lambda: [InPieces()], **options)]
     assert_same([run.module.seen for run in runs], [fit(Drawing, "cpu", **options).module.seen] * 2)
     """)
+
+
+def test_a_plain_run_launches_its_steps_and_nothing_else():
+    class Predicting(Net):
+        def predict_step(self, batch, batch_idx):
+            return self.net(batch[0])
+
+        test_step = predict_step
+
+    for run in ("fit", "test", "predict"):
+        before = Counts.now()["executions"]
+        getattr(trainer(), run)(Predicting(), loader(3))
+        assert Counts.now()["executions"] - before == 3, run
+    with pytest.warns(UserWarning, match="across ranks is zero"):
+        trainer().fit(Net(), [])

@@ -1,8 +1,14 @@
 """The Trainer's loaders, and the hooks around the move of a batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from importlib import import_module
+from types import SimpleNamespace
 from typing import Any
+from unittest import mock
+
+import torch
 
 from sparkgap.core import torch_private
 
@@ -30,6 +36,23 @@ def noting_indices(loader: Any, change: Callable[[Any], Any]) -> Any:
     elif inner is changed:  # Otherwise this host does not know the others' indices, and Lightning says so.
         vars(inner)["batch_sampler"] = _IndexRecorder(inner.batch_sampler)
     return changed
+
+
+@contextmanager
+def measuring_on_host(strategy: Any) -> Iterator[None]:
+    """For a strategy with no other ranks to ask. Lightning would compile two programs to compare a length with 0."""
+    alone = SimpleNamespace(root_device=torch.device("cpu"), reduce=lambda length, **_: length)
+
+    def has_length(stock: Callable[..., bool], loader: Any, asked: Any, *options: Any) -> bool:
+        return stock(loader, alone if asked is strategy else asked, *options)
+
+    with ExitStack() as stack:
+        for name in ("fit_loop", "evaluation_loop", "prediction_loop"):
+            loop = import_module(f"{pytorch.__name__}.loops.{name}")
+            stack.enter_context(
+                mock.patch.object(loop, "has_len_all_ranks", partial(has_length, loop.has_len_all_ranks))
+            )
+        yield
 
 
 def splits_loaders(trainer: Trainer) -> bool:

@@ -61,6 +61,8 @@ class TrainerStrategy(DeviceStrategy, Strategy):
         if trainer.world_size > 1:
             on_sigterm = self._fit.note_sigterm if self._fit else partial(fit.stop_evaluating, trainer)
             run.cleanup.enter_context(loops.noting_sigterm(trainer, on_sigterm))
+        if self.accelerator.backend.always_compiles:
+            run.cleanup.enter_context(loaders.measuring_on_host(self))
         super().setup(trainer)
         if self._topology.keeps_model:
             log = partial(self._log_whole, trainer.lightning_module.log)
