@@ -11,6 +11,7 @@ import pytest
 import torch
 from harness import Counts, Net, assert_same, fit, loader, marked_line, matches_cpu
 from replay.test_replay_function import Loop, on_xla  # noqa: F401
+from torchmetrics import MeanMetric, MetricCollection
 
 pytestmark = pytest.mark.xla
 LOGGER = logging.getLogger(__name__)
@@ -139,6 +140,43 @@ BREAKS = {
 @pytest.mark.parametrize("name", BREAKS)
 def test_any_other_use_is_a_break(name):
     assert matches_cpu(type("Model", (Reading,), {"use": BREAKS[name]}), max_steps=2).steps == (0, 2)
+
+
+def forgiving(result):
+    try:
+        return bool(result["mean"] > 0) if result else None
+    except Exception:
+        return "failed"
+
+
+def matching(result):
+    match result["mean"]:
+        case torch.Tensor():
+            return True
+
+
+QUESTIONS = {
+    **{each.__name__: each for each in (forgiving, matching)},
+    "isinstance": lambda result: isinstance(result, dict),
+    "is_tensor": lambda result: torch.is_tensor(result["mean"]),
+    "type": lambda result: type(result["mean"]) is torch.Tensor,
+    "class": lambda result: result.__class__.__name__,
+    "hasattr": lambda result: hasattr(result["mean"], "item"),
+    "getattr": lambda result: getattr(result["mean"], "ndim", None),
+}
+
+
+@pytest.mark.parametrize("name", QUESTIONS)
+def test_a_question_about_a_metrics_result_is_a_break(name):
+    class Asking(Reading):
+        def __init__(self):
+            super().__init__()
+            self.metrics = MetricCollection({"mean": MeanMetric()})
+
+        def use(self, loss, hits, labels):
+            return QUESTIONS[name](self.metrics(loss.detach()))
+
+    assert matches_cpu(Asking, max_steps=2).steps == (0, 2)
 
 
 def test_the_cause_is_the_read_that_is_used():

@@ -31,13 +31,18 @@ _pending: list[tuple[Any, ...]] = []
 _columns: list[tuple[Any, list[Tensor]]] = []
 
 
+def refuse(use: str) -> NoReturn:
+    """This stops a capture, whatever errors the step catches."""
+    raise NotImplementedError(use)
+
+
 class Later:
     """What a call that was put off will return. It can be logged, appended or returned, but not computed with."""
 
     value: Any
 
     def _refuse(self, *_: Any) -> NoReturn:
-        raise NotImplementedError("a result that comes later")
+        refuse("a result that comes later")
 
     __bool__ = __eq__ = __ne__ = __format__ = __repr__ = __iter__ = _refuse
     __hash__ = object.__hash__
@@ -203,7 +208,7 @@ def _copy(leaf: Any) -> Any:
     if not isinstance(leaf, (str, int, float, type(None), Later)) and not callable(leaf):
         for attribute in getattr(leaf, "__dict__", {}).values():
             if isinstance(attribute, Tensor):
-                raise NotImplementedError("an object that holds tensors")
+                refuse("an object that holds tensors")
     return leaf
 
 

@@ -32,6 +32,7 @@ from sparkgap.replay.capture.dynamo import (
     node_location,
     reads,
     reasons,
+    results,
     rewrites,
     settings,
 )
@@ -55,7 +56,7 @@ def _entry(self: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) ->
     _ = [*_modules._global_backward_pre_hooks, *_modules._global_backward_hooks]
     result = getattr(self, name)(*args, **kwargs)
     if name == "training_step" and isinstance(result.get("loss") if type(result) is dict else result, effects.Later):
-        raise NotImplementedError("a result that comes later")
+        effects.refuse("a result that comes later")
     reads.put_off_stores()
     effects.stack_columns()
     return result
@@ -96,6 +97,7 @@ class GuardedMethod:
                 attributes.making_leaves(),
                 masking.following_selections(),
                 reads.putting_off(),
+                results.hiding(),
                 self._interception.installed(),
             ):
                 result = self._compile(owner, name, args, kwargs)
@@ -227,7 +229,7 @@ def _located(question: Callable[..., StandIn | None], *args: Any) -> StandIn | N
 
 def _refuse_later(variable: Any) -> None:
     reads.refuse_if_read(variable)
-    if variable.is_realized() and type(vars(variable).get("value")) is effects.Later:
+    if results.is_later(variable):
         raise Unreplayable("stores the result of a metric", remedy=reasons.LATER_REMEDY)
 
 

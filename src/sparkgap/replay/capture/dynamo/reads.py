@@ -7,7 +7,6 @@ import operator
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from itertools import pairwise
 from typing import Any, NoReturn
 from unittest import mock
@@ -15,7 +14,7 @@ from unittest import mock
 import numpy as np
 import torch
 from torch import Tensor
-from torch._dynamo.symbolic_convert import InstructionTranslatorBase, compare_op_handlers
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import (
     BuiltinVariable,
     ConstantVariable,
@@ -32,7 +31,7 @@ from torch._guards import TracingContext
 
 from sparkgap.replay.capture import effects
 from sparkgap.replay.capture.dynamo import answers, example, reasons
-from sparkgap.replay.capture.dynamo.settings import user_line, value_of
+from sparkgap.replay.capture.dynamo.settings import checking_comparisons, user_line, value_of
 from sparkgap.report.record import Unreplayable
 
 _METHODS = ("item", "tolist", "cpu")
@@ -103,13 +102,6 @@ def putting_off() -> Iterator[None]:
         result = _computed(tx, variable.fn, args, kwargs)
         return stock_builtin(variable, tx, args, kwargs) if result is None else result
 
-    def compare(stock: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-        for each in args:
-            refuse_if_read(each)
-        return stock(tx, args, kwargs)
-
-    comparisons = {name: partial(compare, each) for name, each in compare_op_handlers.items() if "is" not in name}
-
     def format_later(variable: Any, *args: Any, **kwargs: Any) -> None:
         VariableTracker.visit(refuse_if_read, [*args, *kwargs.values()])
         stock_format(variable, *args, **kwargs)
@@ -118,7 +110,7 @@ def putting_off() -> Iterator[None]:
         mock.patch.object(InstructionTranslatorBase, "_load_attr", load),
         mock.patch.object(InstructionTranslatorBase, "call_function", call),
         mock.patch.object(BuiltinVariable, "call_function", builtin),
-        mock.patch.dict(compare_op_handlers, comparisons),
+        checking_comparisons(refuse_if_read),
         mock.patch.object(StringFormatVariable, "__init__", format_later),
     ):
         yield

@@ -4,8 +4,8 @@ import functools
 import logging
 import os
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from unittest import mock
 
@@ -13,6 +13,7 @@ import torch
 import torch._dynamo
 from torch._dynamo import guards
 from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.symbolic_convert import compare_op_handlers
 from torch._dynamo.variables import ConstantVariable, TensorVariable
 from torch._dynamo.variables.dicts import ConstDictVariable
 from torch._dynamo.variables.functions import WrapperUserFunctionVariable
@@ -137,6 +138,20 @@ def passing_strings_through() -> Iterator[None]:
         mock.patch.object(ConstDictVariable, "is_python_constant", lambda _: False),
     ):
         yield
+
+
+def checking_comparisons(check: Callable[[Any], None]) -> AbstractContextManager[Any]:
+    """Show `check` each operand of `<`, `==`, `in` and their like. Dynamo binds their handlers at its import."""
+
+    def compare(stock: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        for each in args:
+            check(each)
+        return stock(tx, args, kwargs)
+
+    handlers = {
+        name: functools.partial(compare, each) for name, each in compare_op_handlers.items() if "is" not in name
+    }
+    return mock.patch.dict(compare_op_handlers, handlers)
 
 
 def value_of(variable: Any) -> Any:
