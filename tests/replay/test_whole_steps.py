@@ -5,9 +5,10 @@ import os
 import runpy
 
 import lightning as L
+import numpy as np
 import pytest
 import torch
-from harness import Evaluated, Net, fit, in_new_process, loader, marked_line, matches_cpu
+from harness import Evaluated, InPieces, Net, fit, in_new_process, loader, marked_line, matches_cpu
 from replay.capturing import Captured
 from torch import distributions, nn
 from torch.nn import functional as F
@@ -234,6 +235,24 @@ def test_ctc_with_lengths_in_tensors(engine, precision):
 
     run = matches_cpu(Aligning, precision=precision, tolerance=2e-5 if precision == "32" else 1e-2)
     assert run.steps == ((4, 0) if engine.name == "jax" else (0, 4))
+
+
+@pytest.mark.xla
+@pytest.mark.parametrize("callbacks", [list, lambda: [InPieces()]], ids=["whole", "pieces"])
+def test_texts_and_numpys_scalars_are_pythons(callbacks):
+    class Noting(Short):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.rate, self.stage = 0.123 * (batch_idx + 1), batch_idx % 2 + 2
+
+        def training_step(self, batch, batch_idx):
+            loss, weight = self.loss(batch), np.exp(-0.5)
+            self.log_dict({f"weight {self.stage:02d}": weight})
+            self.seen.append([f"{self.rate:.2f}", f"at {self.rate:.2}", f"{self.stage:3}", weight])
+            self.seen.append([hasattr(loss, "item"), getattr(loss, "detach", None) is None])
+            return loss * weight
+
+    run = matches_cpu(Noting, callbacks=callbacks)
+    assert run.report.traced_steps == 0 and type(run.module.seen[0][-1]) is np.float64
 
 
 @pytest.mark.xla

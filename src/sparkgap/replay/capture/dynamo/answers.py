@@ -30,8 +30,10 @@ def _about_types() -> Iterator[None]:
     def call(tx: Any, callee: Any, args: Any, kwargs: Any) -> None:
         if _is_among(callee, [torch.jit.isinstance]) and len(args) == 2 and _is_among(args[1], _PLAIN_TYPES):
             callee = BuiltinVariable(isinstance)
-        if _asks_for_method(callee, args):
-            return tx.push(ConstantVariable.create(True))
+        if _is_among(callee, [hasattr, getattr]) and _names_a_method(*args[:2]):
+            if _is_among(callee, [hasattr]):
+                return tx.push(ConstantVariable.create(True))
+            args = args[:2]
         return stock_call(tx, callee, args, kwargs)
 
     def load(tx: Any, attribute: Any) -> None:
@@ -46,11 +48,10 @@ def _about_types() -> Iterator[None]:
         yield
 
 
-def _asks_for_method(callee: Any, args: Any) -> bool:
-    """As in `hasattr(x, "item")`, which torch 2.9 denies of any tensor."""
-    if not _is_among(callee, [hasattr]) or len(args) != 2 or not isinstance(args[0].realize(), TensorVariable):
-        return False
-    return args[1].is_python_constant() and callable(getattr(torch.Tensor, args[1].as_python_constant(), None))
+def _names_a_method(owner: Any, name: Any) -> bool:
+    """As in `hasattr(x, "item")`. torch 2.9 says that a tensor has none."""
+    is_named = isinstance(owner.realize(), TensorVariable) and name.is_python_constant()
+    return is_named and callable(getattr(torch.Tensor, name.as_python_constant(), None))
 
 
 def _is_among(variable: Any, choices: Any) -> bool:

@@ -23,7 +23,7 @@ from torch._dynamo.variables.user_defined import UserDefinedObjectVariable
 from torch._guards import TracingContext
 
 from sparkgap.core import locations
-from sparkgap.replay.capture.dynamo import answers, hugging_face, object_of, regions, rewrites
+from sparkgap.replay.capture.dynamo import answers, corrections, hugging_face, object_of, regions, rewrites
 from sparkgap.replay.capture.dynamo.guards import one_for_all_hooks
 from sparkgap.report.record import Unreplayable
 
@@ -93,6 +93,7 @@ def compiling() -> Iterator[None]:
             warnings.catch_warnings(),
             rewrites.rewriting(),
             answers.answering(),
+            corrections.correcting(),
             hugging_face.capturing(),
             regions.allowing_restored_attributes(),
             one_for_all_hooks(),

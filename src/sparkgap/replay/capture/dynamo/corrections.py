@@ -1,0 +1,49 @@
+"""Python values that Dynamo's generated code would make otherwise than Python does."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+from unittest import mock
+
+import numpy as np
+from torch._dynamo import utils
+from torch._dynamo.codegen import PyCodegen
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch._dynamo.variables import BuiltinVariable, ConstantVariable, SymNodeVariable
+
+
+@contextmanager
+def correcting() -> Iterator[None]:
+    with _formatting_numbers(), _giving_numpy_scalars():
+        yield
+
+
+def _formatting_numbers() -> AbstractContextManager[Any]:
+    """For a number that changes, Dynamo would apply an f-string's format to its text, or hand on the number itself."""
+    stock = InstructionTranslatorBase._format_value
+
+    def format_value(tx: Any, spec: Any, flags: int) -> None:
+        number = tx.stack[-1]
+        if isinstance(number, SymNodeVariable) and number.python_type() is float and not flags & 3:
+            text = ConstantVariable.create(f"{{:{spec.as_python_constant()}}}")
+            return tx.call_function(BuiltinVariable(str.format), [text, tx.pop()], {})
+        if isinstance(number, SymNodeVariable):  # An integer is often part of a key, which has to be a constant.
+            tx.stack[-1] = ConstantVariable.create(number.evaluate_expr())
+        return stock(tx, spec, flags)
+
+    return mock.patch.object(InstructionTranslatorBase, "_format_value", format_value)
+
+
+def _giving_numpy_scalars() -> AbstractContextManager[Any]:
+    """`np.exp(0.5)` would leave the step as an array, which `self.log` refuses."""
+    stock = PyCodegen.load_import_from
+
+    def load(codegen: Any, module: str, name: str) -> None:
+        stock(codegen, *((__name__, to_numpy.__name__) if name == "to_numpy_helper" else (module, name)))
+
+    return mock.patch.object(PyCodegen, "load_import_from", load)
+
+
+def to_numpy(value: Any) -> Any:
+    array = utils.to_numpy_helper(value)
+    return array[()] if isinstance(array, np.ndarray) and not array.ndim else array
