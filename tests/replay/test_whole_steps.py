@@ -3,6 +3,7 @@
 import copy
 import os
 import runpy
+from collections import deque
 
 import lightning as L
 import numpy as np
@@ -249,10 +250,39 @@ def test_texts_and_numpys_scalars_are_pythons(callbacks):
             self.log_dict({f"weight {self.stage:02d}": weight})
             self.seen.append([f"{self.rate:.2f}", f"at {self.rate:.2}", f"{self.stage:3}", weight])
             self.seen.append([hasattr(loss, "item"), getattr(loss, "detach", None) is None])
+            self.seen.append(round(self.stage * 7, -1))
             return loss * weight
 
     run = matches_cpu(Noting, callbacks=callbacks)
     assert run.report.traced_steps == 0 and type(run.module.seen[0][-1]) is np.float64
+
+
+@pytest.mark.xla
+@pytest.mark.parametrize("callbacks", [list, lambda: [InPieces()]], ids=["whole", "pieces"])
+def test_a_deque_keeps_its_bound(callbacks):
+    class Windowed(Net):
+        def on_train_start(self):
+            self.recent, self.written = deque([torch.ones((), device=self.device)] * 2, 2), deque(maxlen=9)
+
+        def on_train_batch_start(self, batch, batch_idx):
+            self.recent = deque(self.recent, 3) if batch_idx == 8 else self.recent
+
+        def training_step(self, batch, batch_idx):
+            loss = self.loss(batch)
+            self.recent.append(loss.detach())
+            return loss / (sum(self.recent) / len(self.recent))
+
+    class Writing(Windowed):
+        def training_step(self, batch, batch_idx):
+            loss = self.loss(batch)
+            self.written.append(loss.item())
+            return loss
+
+        def on_train_end(self):
+            self.seen += self.written
+
+    assert matches_cpu(Windowed, callbacks=callbacks).report.traced_steps == 0
+    assert matches_cpu(Writing, callbacks=callbacks).steps == ((0, 12) if callbacks() else (12, 0))
 
 
 @pytest.mark.xla

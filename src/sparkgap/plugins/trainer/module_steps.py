@@ -75,8 +75,8 @@ class ModuleStep(Step):
     def _perform_or_postpone(self, recording: Recording, loss: Tensor | None) -> None:
         """Waiting for values now would leave the host idle while the device works."""
         self._late_log.flush()  # The step before is logged while the device works on this one.
-        appends = [call for call in recording.calls if type(call.owner) is list]
-        others = [call for call in recording.calls if type(call.owner) is not list]
+        appends = [call for call in recording.calls if type(call.owner) in effects.GROWING]
+        others = [call for call in recording.calls if type(call.owner) not in effects.GROWING]
         has_results = any(call.result is not None for call in others)
         kept = leaves((recording.result, [call.args for call in appends])) if has_results else ()
         if not others or not all(map(self._can_wait, others)) or any(type(each) in effects.RESULTS for each in kept):

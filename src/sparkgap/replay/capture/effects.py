@@ -5,6 +5,7 @@ Dynamo traces the `*_later` functions in place of the calls that a `Policy` name
 
 import math
 import operator
+from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import islice
 from types import GeneratorType, SimpleNamespace
@@ -16,6 +17,8 @@ from torch import Tensor
 from sparkgap.core import trees
 from sparkgap.engines.base import ReplayEngine
 
+GROWING = (list, deque)
+"""A step can append to these without a look at them."""
 COLUMN = "a column of scalars"
 _OPERATORS = ("add", "sub", "mul", "truediv", "pow", "neg", "iadd", "isub", "imul", "itruediv")
 ARITHMETIC: dict[str, Any] = {

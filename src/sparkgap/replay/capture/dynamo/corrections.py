@@ -1,5 +1,6 @@
-"""Python values that Dynamo's generated code would make otherwise than Python does."""
+"""Python values that Dynamo would make otherwise than Python does."""
 
+from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -8,13 +9,19 @@ from unittest import mock
 import numpy as np
 from torch._dynamo import utils
 from torch._dynamo.codegen import PyCodegen
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.side_effects import SideEffects
+from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import BuiltinVariable, ConstantVariable, SymNodeVariable
+from torch._dynamo.variables.lists import DequeVariable
+
+from sparkgap.replay.capture.dynamo import object_of
 
 
 @contextmanager
 def correcting() -> Iterator[None]:
-    with _formatting_numbers(), _giving_numpy_scalars():
+    with _formatting_numbers(), _giving_numpy_scalars(), _bounding_deques(), _rounding_integers():
         yield
 
 
@@ -42,6 +49,43 @@ def _giving_numpy_scalars() -> AbstractContextManager[Any]:
         stock(codegen, *((__name__, to_numpy.__name__) if name == "to_numpy_helper" else (module, name)))
 
     return mock.patch.object(PyCodegen, "load_import_from", load)
+
+
+@contextmanager
+def _bounding_deques() -> Iterator[None]:
+    """Dynamo forgets the `maxlen` of a deque from outside. It can write back only one without, which does no harm."""
+    stock_track, stock_write = SideEffects.track_mutable, SideEffects.codegen_update_mutated
+
+    def track(changes: Any, value: Any, variable: Any, *args: Any, **options: Any) -> Any:
+        if type(value) is deque and variable.source:
+            install_guard(AttrSource(variable.source, "maxlen").make_guard(GuardBuilder.CONSTANT_MATCH))
+            variable.maxlen = ConstantVariable.create(value.maxlen)
+        return stock_track(changes, value, variable, *args, **options)
+
+    def write(changes: Any, *args: Any, **options: Any) -> None:
+        for variable in changes.id_to_variable.values():
+            if type(variable) is DequeVariable and variable.source:
+                variable.maxlen = ConstantVariable.create(None)
+        stock_write(changes, *args, **options)
+
+    with (
+        mock.patch.object(SideEffects, "track_mutable", track),
+        mock.patch.object(SideEffects, "codegen_update_mutated", write),
+    ):
+        yield
+
+
+def _rounding_integers() -> AbstractContextManager[Any]:
+    """Dynamo would leave an integer that changes as it is in `round(step, -2)`."""
+    stock = InstructionTranslatorBase.call_function
+
+    def call(tx: Any, callee: Any, args: Any, kwargs: Any) -> None:
+        is_rounded = object_of(callee) is round and len(args) + len(kwargs) == 2 and args
+        if is_rounded and isinstance(args[0], SymNodeVariable) and args[0].python_type() is int:
+            args = [ConstantVariable.create(args[0].evaluate_expr()), *args[1:]]
+        return stock(tx, callee, args, kwargs)
+
+    return mock.patch.object(InstructionTranslatorBase, "call_function", call)
 
 
 def to_numpy(value: Any) -> Any:

@@ -37,7 +37,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from sparkgap.core import locations, torch_private
 from sparkgap.core.locations import Frame
-from sparkgap.replay.capture import dynamo
+from sparkgap.replay.capture import dynamo, effects
 from sparkgap.replay.capture.dynamo import attributes, reasons, rewrites, settings
 from sparkgap.report.record import Unreplayable
 
@@ -306,7 +306,7 @@ class _Unseen(VariableTracker):
 
 def _grows(owner: Any, name: str) -> bool:
     """Whether this appends to a list that outlives the frame. Dynamo would guard its length, which keeps changing."""
-    if name not in ("append", "extend") or owner.is_realized() or owner.peek_type() is not list:
+    if name not in ("append", "extend") or owner.is_realized() or owner.peek_type() not in effects.GROWING:
         return False
     return bool(owner.peek_value()) and not isinstance(owner.source, LocalSource)
 

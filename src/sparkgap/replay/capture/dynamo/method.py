@@ -199,7 +199,7 @@ class _Interception:
 
     def _growth(self, owner: Any, name: str) -> StandIn | None:
         """Appending need not look at a list, so its length, which changes at every step, is not guarded."""
-        if name not in ("append", "extend") or owner.is_realized() or owner.peek_type() is not list:
+        if name not in ("append", "extend") or owner.is_realized() or owner.peek_type() not in effects.GROWING:
             return None
         grown = owner.peek_value()
         if (
