@@ -3,13 +3,11 @@
 import copy
 import os
 import runpy
-from collections import deque
 
 import lightning as L
-import numpy as np
 import pytest
 import torch
-from harness import Evaluated, InPieces, Net, fit, in_new_process, loader, marked_line, matches_cpu
+from harness import Evaluated, Net, fit, in_new_process, loader, marked_line, matches_cpu
 from replay.capturing import Captured
 from torch import distributions, nn
 from torch.nn import functional as F
@@ -236,53 +234,6 @@ def test_ctc_with_lengths_in_tensors(engine, precision):
 
     run = matches_cpu(Aligning, precision=precision, tolerance=2e-5 if precision == "32" else 1e-2)
     assert run.steps == ((4, 0) if engine.name == "jax" else (0, 4))
-
-
-@pytest.mark.xla
-@pytest.mark.parametrize("callbacks", [list, lambda: [InPieces()]], ids=["whole", "pieces"])
-def test_texts_and_numpys_scalars_are_pythons(callbacks):
-    class Noting(Short):
-        def on_train_batch_start(self, batch, batch_idx):
-            self.rate, self.stage = 0.123 * (batch_idx + 1), batch_idx % 2 + 2
-
-        def training_step(self, batch, batch_idx):
-            loss, weight = self.loss(batch), np.exp(-0.5)
-            self.log_dict({f"weight {self.stage:02d}": weight})
-            self.seen.append([f"{self.rate:.2f}", f"at {self.rate:.2}", f"{self.stage:3}", weight])
-            self.seen.append([hasattr(loss, "item"), getattr(loss, "detach", None) is None])
-            self.seen.append(round(self.stage * 7, -1))
-            return loss * weight
-
-    run = matches_cpu(Noting, callbacks=callbacks)
-    assert run.report.traced_steps == 0 and type(run.module.seen[0][-1]) is np.float64
-
-
-@pytest.mark.xla
-@pytest.mark.parametrize("callbacks", [list, lambda: [InPieces()]], ids=["whole", "pieces"])
-def test_a_deque_keeps_its_bound(callbacks):
-    class Windowed(Net):
-        def on_train_start(self):
-            self.recent, self.written = deque([torch.ones((), device=self.device)] * 2, 2), deque(maxlen=9)
-
-        def on_train_batch_start(self, batch, batch_idx):
-            self.recent = deque(self.recent, 3) if batch_idx == 8 else self.recent
-
-        def training_step(self, batch, batch_idx):
-            loss = self.loss(batch)
-            self.recent.append(loss.detach())
-            return loss / (sum(self.recent) / len(self.recent))
-
-    class Writing(Windowed):
-        def training_step(self, batch, batch_idx):
-            loss = self.loss(batch)
-            self.written.append(loss.item())
-            return loss
-
-        def on_train_end(self):
-            self.seen += self.written
-
-    assert matches_cpu(Windowed, callbacks=callbacks).report.traced_steps == 0
-    assert matches_cpu(Writing, callbacks=callbacks).steps == ((0, 12) if callbacks() else (12, 0))
 
 
 @pytest.mark.xla

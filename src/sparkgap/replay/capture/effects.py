@@ -11,6 +11,7 @@ from itertools import islice
 from types import GeneratorType, SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -202,12 +203,19 @@ class _Held:
 
 def _snapshot(value: Any) -> Any:
     """The value at this line, whatever the step or the optimizer does to it afterwards."""
-    return trees.walk(value, _copy, _hold)
+    return trees.walk(value, _copy, _hold, _is_array)
+
+
+def _is_array(value: Any) -> bool:
+    """To Dynamo, NumPy's scalars are arrays too."""
+    return isinstance(value, np.ndarray)
 
 
 def _copy(leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
         return leaf.detach().clone()
+    if _is_array(leaf):
+        return leaf.copy()
     if not isinstance(leaf, (str, int, float, type(None), Later)) and not callable(leaf):
         for attribute in getattr(leaf, "__dict__", {}).values():
             if isinstance(attribute, Tensor):

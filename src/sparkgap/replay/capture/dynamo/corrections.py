@@ -1,27 +1,23 @@
 """Python values that Dynamo would make otherwise than Python does."""
 
-from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from unittest import mock
 
 import numpy as np
+import torch
 from torch._dynamo import utils
 from torch._dynamo.codegen import PyCodegen
-from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.side_effects import SideEffects
-from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import BuiltinVariable, ConstantVariable, SymNodeVariable
-from torch._dynamo.variables.lists import DequeVariable
 
 from sparkgap.replay.capture.dynamo import object_of
 
 
 @contextmanager
 def correcting() -> Iterator[None]:
-    with _formatting_numbers(), _giving_numpy_scalars(), _bounding_deques(), _rounding_integers():
+    with _formatting_numbers(), _giving_numpy_scalars(), _rounding_integers():
         yield
 
 
@@ -51,30 +47,6 @@ def _giving_numpy_scalars() -> AbstractContextManager[Any]:
     return mock.patch.object(PyCodegen, "load_import_from", load)
 
 
-@contextmanager
-def _bounding_deques() -> Iterator[None]:
-    """Dynamo forgets the `maxlen` of a deque from outside. It can write back only one without, which does no harm."""
-    stock_track, stock_write = SideEffects.track_mutable, SideEffects.codegen_update_mutated
-
-    def track(changes: Any, value: Any, variable: Any, *args: Any, **options: Any) -> Any:
-        if type(value) is deque and variable.source:
-            install_guard(AttrSource(variable.source, "maxlen").make_guard(GuardBuilder.CONSTANT_MATCH))
-            variable.maxlen = ConstantVariable.create(value.maxlen)
-        return stock_track(changes, value, variable, *args, **options)
-
-    def write(changes: Any, *args: Any, **options: Any) -> None:
-        for variable in changes.id_to_variable.values():
-            if type(variable) is DequeVariable and variable.source:
-                variable.maxlen = ConstantVariable.create(None)
-        stock_write(changes, *args, **options)
-
-    with (
-        mock.patch.object(SideEffects, "track_mutable", track),
-        mock.patch.object(SideEffects, "codegen_update_mutated", write),
-    ):
-        yield
-
-
 def _rounding_integers() -> AbstractContextManager[Any]:
     """Dynamo would leave an integer that changes as it is in `round(step, -2)`."""
     stock = InstructionTranslatorBase.call_function
@@ -88,6 +60,8 @@ def _rounding_integers() -> AbstractContextManager[Any]:
     return mock.patch.object(InstructionTranslatorBase, "call_function", call)
 
 
+@torch.compiler.disable
 def to_numpy(value: Any) -> Any:
+    """Dynamo's generated code calls this."""
     array = utils.to_numpy_helper(value)
     return array[()] if isinstance(array, np.ndarray) and not array.ndim else array

@@ -2,7 +2,6 @@
 
 import operator
 import re
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -10,8 +9,6 @@ from unittest import mock
 
 import torch
 from torch import Tensor, fx
-from torch._dynamo import convert_frame
-from torch._dynamo.exc import TorchDynamoException
 from torch._dynamo.output_graph import OutputGraph
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
@@ -110,7 +107,7 @@ def following_selections() -> Iterator[None]:
         ):
             yield
     except Exception as error:
-        if marked and _may_be_about_a_count(error):
+        if marked and re.search(r"[\s(*]u\d+[\s),]", str(error).split("from user code")[0]):  # It names a count.
             raise refusal(marked[-1]) from None
         raise
 
@@ -118,15 +115,6 @@ def following_selections() -> Iterator[None]:
 def refusal(node: fx.Node) -> Unreplayable:
     reason, remedy = reasons.SHAPE_FROM_DATA
     return Unreplayable(reason, node_location(node), remedy)
-
-
-def _may_be_about_a_count(error: Exception) -> bool:
-    """Dynamo lets some errors of its own through unwrapped, such as a failed assertion."""
-    if isinstance(error, TorchDynamoException):
-        return bool(re.search(r"[\s(*]u\d+[\s),]", str(error).split("from user code")[0]))
-    return any(
-        frame.f_code.co_filename == convert_frame.__file__ for frame, _ in traceback.walk_tb(error.__traceback__)
-    )
 
 
 def _is_mask(proxy: fx.Proxy) -> bool:

@@ -5,6 +5,7 @@ generates code that repeats its Python side effects. A call whose guards hold ma
 """
 
 import itertools
+import traceback
 import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +16,7 @@ from unittest import mock
 import torch
 import torch._dynamo
 from torch import fx
+from torch._dynamo import convert_frame
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
@@ -101,7 +103,9 @@ class GuardedMethod:
                 self._interception.installed(),
             ):
                 result = self._compile(owner, name, args, kwargs)
-        except torch._dynamo.exc.TorchDynamoException as error:
+        except Exception as error:
+            if not _is_from_compiling(error):
+                raise
             raise _explain(error) from error
         if result is MISS:
             if settings.is_switched_off():
@@ -242,6 +246,12 @@ def _refuse_reading_weights(module: fx.GraphModule, before_update: set[fx.Node])
             raise Unreplayable(
                 "uses a weight after an optimizer's step", node_location(node), "Move that out of the step function."
             )
+
+
+def _is_from_compiling(error: Exception) -> bool:
+    """Dynamo lets some errors through unwrapped, such as a failed assertion of its own."""
+    files = {frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)}
+    return isinstance(error, torch._dynamo.exc.TorchDynamoException) or convert_frame.__file__ in files
 
 
 def _explain(error: BaseException) -> Unreplayable:

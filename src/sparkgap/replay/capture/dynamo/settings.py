@@ -23,7 +23,7 @@ from torch._dynamo.variables.user_defined import UserDefinedObjectVariable
 from torch._guards import TracingContext
 
 from sparkgap.core import locations
-from sparkgap.replay.capture.dynamo import answers, corrections, hugging_face, object_of, regions, rewrites
+from sparkgap.replay.capture.dynamo import answers, corrections, hugging_face, object_of, objects, regions, rewrites
 from sparkgap.replay.capture.dynamo.guards import one_for_all_hooks
 from sparkgap.report.record import Unreplayable
 
@@ -94,6 +94,7 @@ def compiling() -> Iterator[None]:
             rewrites.rewriting(),
             answers.answering(),
             corrections.correcting(),
+            objects.keeping_track(),
             hugging_face.capturing(),
             regions.allowing_restored_attributes(),
             one_for_all_hooks(),

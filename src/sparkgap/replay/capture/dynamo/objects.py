@@ -1,0 +1,103 @@
+"""Python objects whose state Dynamo would lose track of. It is corrected, or else made to break there."""
+
+import inspect
+import random
+from collections import deque
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+from unittest import mock
+
+import numpy as np
+from torch._dynamo.exc import Unsupported
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.side_effects import SideEffects
+from torch._dynamo.source import AttrSource
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch._dynamo.variables import ConstantVariable, NumpyVariable, UserDefinedClassVariable, UserDefinedObjectVariable
+from torch._dynamo.variables.lists import DequeVariable
+from torch._dynamo.variables.misc import RandomVariable
+
+
+@contextmanager
+def keeping_track() -> Iterator[None]:
+    with _bounding_deques(), _without_constant_arrays(), _stopping_at_generators(), _stopping_at_hidden_changes():
+        yield
+
+
+@contextmanager
+def _bounding_deques() -> Iterator[None]:
+    """Dynamo forgets the `maxlen` of a deque from outside. It can write back only one without, which does no harm."""
+    stock_track, stock_write = SideEffects.track_mutable, SideEffects.codegen_update_mutated
+
+    def track(changes: Any, value: Any, variable: Any, *args: Any, **options: Any) -> Any:
+        if type(value) is deque and variable.source:
+            install_guard(AttrSource(variable.source, "maxlen").make_guard(GuardBuilder.CONSTANT_MATCH))
+            variable.maxlen = ConstantVariable.create(value.maxlen)
+        return stock_track(changes, value, variable, *args, **options)
+
+    def write(changes: Any, *args: Any, **options: Any) -> None:
+        for variable in changes.id_to_variable.values():
+            if type(variable) is DequeVariable and variable.source:
+                variable.maxlen = ConstantVariable.create(None)
+        stock_write(changes, *args, **options)
+
+    with (
+        mock.patch.object(SideEffects, "track_mutable", track),
+        mock.patch.object(SideEffects, "codegen_update_mutated", write),
+    ):
+        yield
+
+
+def _without_constant_arrays() -> AbstractContextManager[Any]:
+    """Where it does not trace NumPy, Dynamo takes an array for a constant, and does `array += 1` as it reads that."""
+
+    def constant(variable: Any) -> Any:
+        if isinstance(variable.value, np.ndarray | np.generic):
+            raise NotImplementedError(f"{variable} is not a constant")
+        return variable.value
+
+    return mock.patch.object(NumpyVariable, "as_python_constant", constant)
+
+
+def _stopping_at_generators() -> AbstractContextManager[Any]:
+    """Dynamo would draw from a copy of a `random.Random`, and so get the same numbers at each step."""
+    stock = RandomVariable.call_method
+
+    def call(variable: Any, tx: Any, name: str, *rest: Any) -> Any:
+        if variable.source:
+            raise Unsupported(f"{random.Random.__name__}.{name}")
+        return stock(variable, tx, name, *rest)
+
+    return mock.patch.object(RandomVariable, "call_method", call)
+
+
+@contextmanager
+def _stopping_at_hidden_changes() -> Iterator[None]:
+    stock_load, stock_store = InstructionTranslatorBase._load_attr, SideEffects.store_attr
+    of_classes: set[str] = set()
+
+    def store(changes: Any, owner: Any, name: str, *rest: Any, **options: Any) -> Any:
+        if isinstance(owner, UserDefinedClassVariable):
+            of_classes.add(name)
+        elif isinstance(owner, UserDefinedObjectVariable) and _is_property(owner.value, name):
+            raise Unsupported("a property's setter")  # torch 2.9 would call it only after the graph.
+        return stock_store(changes, owner, name, *rest, **options)
+
+    def load(tx: Any, attribute: Any) -> None:
+        owner, name = tx.stack[-1], getattr(attribute, "argval", attribute)
+        if name in of_classes and isinstance(owner, UserDefinedObjectVariable):
+            raise Unsupported("an attribute that its class has just been given")
+        if name in ("move_to_end", "popitem") and owner.source:  # Dynamo would not keep the order of the keys.
+            raise Unsupported(f"trace method `{name}`")
+        return stock_load(tx, attribute)
+
+    with (
+        mock.patch.object(SideEffects, "store_attr", store),
+        mock.patch.object(InstructionTranslatorBase, "_load_attr", load),
+    ):
+        yield
+
+
+def _is_property(owner: Any, name: str) -> bool:
+    return isinstance(inspect.getattr_static(type(owner), name, None), property)

@@ -1,0 +1,127 @@
+"""Python values and objects that Dynamo alone would get wrong. On either path they are as on the CPU."""
+
+import random
+from collections import OrderedDict, deque, namedtuple
+
+import numpy as np
+import pytest
+import torch
+from harness import InPieces, Net, loader, matches_cpu
+
+pytestmark = pytest.mark.xla
+PATHS = pytest.mark.parametrize("callbacks", [list, lambda: [InPieces()]], ids=["whole", "pieces"])
+Pair = namedtuple("Pair", "left right")
+
+
+class Doubling:
+    shared = 0
+
+    @property
+    def value(self):
+        return self.doubled
+
+    @value.setter
+    def value(self, given):
+        self.doubled = 2 * given
+
+
+class Stateful(Net):
+    def train_dataloader(self):
+        return loader(5)
+
+    def on_train_start(self):
+        self.array, self.generator, self.object = np.zeros(2), random.Random(0), Doubling()
+        self.order, self.pair = OrderedDict(a=1, b=2, c=3), Pair(1, 2)
+
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        self.seen.append(self.change(batch_idx % 2))
+        return loss
+
+    def on_train_batch_end(self, *_):
+        self.seen.append([self.array.tolist(), list(self.order.items()), self.pair])
+
+
+def array_in_place(self, turn):
+    self.array += 1
+
+
+def own_generator(self, turn):
+    return self.generator.random(), self.generator.randint(0, 99), self.generator.gauss(0, 1)
+
+
+def setter(self, turn):
+    self.object.value = turn
+    return self.object.value
+
+
+def class_attribute(self, turn):
+    Doubling.shared = turn
+    return self.object.shared
+
+
+def most_recent(self, turn):
+    self.order.move_to_end("ab"[turn])
+
+
+def oldest(self, turn):
+    key, value = self.order.popitem(last=False)
+    self.order[key] = value
+
+
+def swapped(self, turn):
+    self.pair = self.pair._replace(left=self.pair.right, right=self.pair.left)
+    return self.pair._asdict()
+
+
+@PATHS
+@pytest.mark.parametrize(
+    "change", [array_in_place, own_generator, setter, class_attribute, most_recent, oldest, swapped]
+)
+def test_state_changes_as_in_python(change, callbacks):
+    matches_cpu(type("Changing", (Stateful,), {"change": change}), callbacks=callbacks)
+
+
+@PATHS
+def test_texts_and_numpys_scalars_are_pythons(callbacks):
+    class Noting(Stateful):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.rate, self.stage = 0.123 * (batch_idx + 1), batch_idx % 2 + 2
+
+        def training_step(self, batch, batch_idx):
+            loss, weight = self.loss(batch), np.exp(-0.5)
+            self.log_dict({f"weight {self.stage:02d}": weight})
+            self.seen.append([f"{self.rate:.2f}", f"at {self.rate:.2}", f"{self.stage:3}", weight])
+            self.seen.append([hasattr(loss, "item"), getattr(loss, "detach", None) is None])
+            self.seen.append(round(self.stage * 7, -1))
+            return loss * weight
+
+    run = matches_cpu(Noting, callbacks=callbacks)
+    assert run.steps == ((0, 5) if callbacks() else (5, 0)) and type(run.module.seen[0][-1]) is np.float64
+
+
+@PATHS
+def test_a_deque_keeps_its_bound(callbacks):
+    class Windowed(Net):
+        def on_train_start(self):
+            self.recent, self.written = deque([torch.ones((), device=self.device)] * 2, 2), deque(maxlen=9)
+
+        def on_train_batch_start(self, batch, batch_idx):
+            self.recent = deque(self.recent, 3) if batch_idx == 8 else self.recent
+
+        def training_step(self, batch, batch_idx):
+            loss = self.loss(batch)
+            self.recent.append(loss.detach())
+            return loss / (sum(self.recent) / len(self.recent))
+
+    class Writing(Windowed):
+        def training_step(self, batch, batch_idx):
+            loss = self.loss(batch)
+            self.written.append(loss.item())
+            return loss
+
+        def on_train_end(self):
+            self.seen += self.written
+
+    assert matches_cpu(Windowed, callbacks=callbacks).report.traced_steps == 0
+    assert matches_cpu(Writing, callbacks=callbacks).steps == ((0, 12) if callbacks() else (12, 0))
