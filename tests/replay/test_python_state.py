@@ -46,6 +46,18 @@ def array_in_place(self, turn):
     self.array += 1
 
 
+def elements(self, turn):
+    self.array[0], self.array[1] = self.array[1] + 1, self.array[0]
+
+
+def middle(self, turn):
+    return np.median(self.array).shape
+
+
+def thirds(self, turn):
+    return (np.arange(3) / 3).dtype.name
+
+
 def own_generator(self, turn):
     return self.generator.random(), self.generator.randint(0, 99), self.generator.gauss(0, 1)
 
@@ -76,7 +88,8 @@ def swapped(self, turn):
 
 @PATHS
 @pytest.mark.parametrize(
-    "change", [array_in_place, own_generator, setter, class_attribute, most_recent, oldest, swapped]
+    "change",
+    [array_in_place, elements, middle, thirds, own_generator, setter, class_attribute, most_recent, oldest, swapped],
 )
 def test_state_changes_as_in_python(change, callbacks):
     matches_cpu(type("Changing", (Stateful,), {"change": change}), callbacks=callbacks)

@@ -32,6 +32,7 @@ from sparkgap.replay.capture.dynamo import (
     example,
     masking,
     node_location,
+    objects,
     reads,
     reasons,
     results,
@@ -127,6 +128,7 @@ class GuardedMethod:
 
     def _backend(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         self._interception.check(graph)
+        objects.refuse_unlike_numpy(graph.graph)
         return self._compiler(graph, inputs)
 
     def _on_guard_failure(self, failure: Any) -> None:

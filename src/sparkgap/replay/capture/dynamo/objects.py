@@ -9,6 +9,7 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
+from torch import Tensor, fx
 from torch._dynamo.exc import Unsupported
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.side_effects import SideEffects
@@ -18,11 +19,28 @@ from torch._dynamo.variables import ConstantVariable, NumpyVariable, UserDefined
 from torch._dynamo.variables.lists import DequeVariable
 from torch._dynamo.variables.misc import RandomVariable
 
+from sparkgap.core.trees import tensors_in
+from sparkgap.replay.capture.dynamo import count_writes, example, node_location, reasons
+
 
 @contextmanager
 def keeping_track() -> Iterator[None]:
     with _bounding_deques(), _without_constant_arrays(), _stopping_at_generators(), _stopping_at_hidden_changes():
         yield
+
+
+def refuse_unlike_numpy(graph: fx.Graph) -> None:
+    """Dynamo computes NumPy's calls with torch. An element is then a view of its array, and some results differ."""
+    for node in graph.nodes:
+        name, result = getattr(node.target, "__name__", ""), example(node)
+        if not name.startswith("wrapped_") or not isinstance(result, Tensor):
+            continue
+        is_element = name == "wrapped_getitem" and not result.dim()
+        is_narrowed = name == "wrapped_truediv" and not any(
+            each.is_floating_point() for each in tensors_in(list(map(example, node.all_input_nodes)))
+        )
+        if (is_element and count_writes([node])) or is_narrowed or name.endswith(("median", "percentile", "quantile")):
+            raise reasons.of("NumPy", node_location(node))
 
 
 @contextmanager
