@@ -9,14 +9,14 @@ from torch import Tensor, fx
 from sparkgap.core.torch_private import storage_id
 from sparkgap.core.trees import tensors_in
 from sparkgap.replay.capture import dynamo
-from sparkgap.replay.capture.dynamo import example, faking
+from sparkgap.replay.capture.dynamo import example, faking, unknowns
 
 
 def keep_scalars_on_device(graph: fx.Graph, device: torch.device) -> None:
     """For `x[i]` and `x[i] = value` with a 0-d tensor `i`."""
     for node in graph.nodes:
         given: Any = fx.map_arg(node.args, example) if node.target in (operator.getitem, operator.setitem) else [None]
-        if not isinstance(given[0], Tensor) or given[0].device.type != device.type or dynamo.depends_on_data(given):
+        if not isinstance(given[0], Tensor) or given[0].device.type != device.type or unknowns.depends_on_data(given):
             continue
         position = faking.position_of_scalar(dynamo.subscripts_of(given[1]))
         if position is None:

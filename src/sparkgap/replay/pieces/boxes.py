@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from sparkgap.replay.capture import dynamo
-from sparkgap.replay.capture.dynamo import example
+from sparkgap.replay.capture.dynamo import example, unknowns
 from sparkgap.replay.pieces import facts
 from sparkgap.replay.pieces.facts import Facts
 
@@ -19,7 +18,7 @@ def take_as_inputs(graph: fx.Graph, device: torch.device) -> None:
     for node in list(graph.find_nodes(op="call_function", target=operator.setitem)):
         subject, index, value = node.args
         tensor = example(subject) if isinstance(subject, fx.Node) else None
-        if not isinstance(tensor, Tensor) or tensor.device.type != device.type or dynamo.symbols_in(tensor.shape):
+        if not isinstance(tensor, Tensor) or tensor.device.type != device.type or unknowns.symbols_in(tensor.shape):
             continue
         box = _box(index, tensor.dim())
         source = _source(value, node, tensor) if isinstance(value, fx.Node) else value
@@ -55,7 +54,7 @@ def _source(value: fx.Node, assignment: fx.Node, tensor: Tensor) -> fx.Node | No
     if value.target is not operator.getitem or len(value.users) > 1 or not isinstance(source := value.args[0], fx.Node):
         return None
     other, boxes = example(source), {str(fx.map_arg(each.args[1], example)) for each in (value, assignment)}
-    is_alike = isinstance(other, Tensor) and not dynamo.symbols_in(other.shape) and other.shape == tensor.shape
+    is_alike = isinstance(other, Tensor) and not unknowns.symbols_in(other.shape) and other.shape == tensor.shape
     return (
         source
         if is_alike and (other.dtype, other.device) == (tensor.dtype, tensor.device) and len(boxes) == 1

@@ -11,7 +11,7 @@ from torch import Tensor, fx
 from sparkgap.core.torch_private import storage_id
 from sparkgap.core.trees import leaves, tensors_in
 from sparkgap.replay.capture import dynamo, nodes, numbers
-from sparkgap.replay.capture.dynamo import example
+from sparkgap.replay.capture.dynamo import example, unknowns
 
 _KEY = "sparkgap"
 _ON_THE_TENSOR_ITSELF = ("requires_grad_", "detach_", "retain_grad", "register_hook", "backward", "as_strided_")
@@ -59,11 +59,11 @@ def annotate(graph: fx.Graph, device: torch.device) -> None:
 def sizes_of(graph: fx.Graph) -> set[Any]:
     """The symbols in the shapes of a graph's arguments."""
     arguments = tensors_in([example(node) for node in graph.find_nodes(op="placeholder")])
-    return dynamo.symbols_in([tensor.shape for tensor in arguments])
+    return unknowns.symbols_in([tensor.shape for tensor in arguments])
 
 
 def is_number(value: Any, sizes: Collection[Any]) -> bool:
-    return isinstance(value, numbers.SYMBOLS) and not dynamo.symbols_in(value).issubset(sizes)
+    return isinstance(value, numbers.SYMBOLS) and not unknowns.symbols_in(value).issubset(sizes)
 
 
 def _read(node: fx.Node, sizes: set[Any], device: torch.device) -> Facts:
@@ -100,7 +100,7 @@ def _read(node: fx.Node, sizes: set[Any], device: torch.device) -> Facts:
         return Facts("between", holds, needs_grad)
     operands = [example(source) for source in sources]
     shapes = [tensor.shape for tensor in (*tensors, *tensors_in(operands))]
-    is_changing = (bool(changing) and not lifts) or bool(dynamo.symbols_in(shapes))
+    is_changing = (bool(changing) and not lifts) or bool(unknowns.symbols_in(shapes))
     facts = Facts("device", holds, needs_grad, is_changing=is_changing, lifts=lifts)
     # A custom autograd function may return its operand, and yet has a backward pass of its own.
     if dynamo.has_subgraphs(node) or (node.target is operator.getitem and dynamo.has_subgraphs(sources[0])):

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, fx
 
 from sparkgap.core.trees import tensors_in
-from sparkgap.replay.capture import dynamo, positions
-from sparkgap.replay.capture.dynamo import example
+from sparkgap.replay.capture import positions
+from sparkgap.replay.capture.dynamo import example, unknowns
 from sparkgap.replay.pieces import facts
 from sparkgap.replay.pieces.facts import Facts
 
@@ -22,7 +22,7 @@ def take_as_inputs(graph: fx.Graph, device: torch.device) -> None:
             continue
         subject, index = node.args[:2]
         tensor = example(subject) if isinstance(subject, fx.Node) else None
-        if not isinstance(tensor, Tensor) or tensor.device.type != device.type or dynamo.symbols_in(tensor.shape):
+        if not isinstance(tensor, Tensor) or tensor.device.type != device.type or unknowns.symbols_in(tensor.shape):
             continue
         items = list(index) if isinstance(index, tuple) else [index]
         moving = [position for position, item in enumerate(items) if _nodes_in(item)]
@@ -45,7 +45,7 @@ def take_as_inputs(graph: fx.Graph, device: torch.device) -> None:
         lifts = tensor.dtype != torch.float64 and any(
             facts.is_number(example(each), sizes) for each in _nodes_in(node.args[2:])
         )
-        facts.give(result, Facts(needs_grad=needs_grad, is_changing=bool(dynamo.symbols_in(shapes)), lifts=lifts))
+        facts.give(result, Facts(needs_grad=needs_grad, is_changing=bool(unknowns.symbols_in(shapes)), lifts=lifts))
         node.replace_all_uses_with(result)
         graph.erase_node(node)
 

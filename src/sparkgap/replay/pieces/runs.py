@@ -9,7 +9,7 @@ from torch.nn import Module
 from sparkgap.core.trees import tensors_in
 from sparkgap.engines.base import DeviceLost, HostRoundTrip
 from sparkgap.replay.capture import dynamo, positions
-from sparkgap.replay.capture.dynamo import reasons
+from sparkgap.replay.capture.dynamo import reasons, unknowns
 from sparkgap.replay.capture.graph import needs_host, refuse_dead_checkpoint
 from sparkgap.replay.capture.selections.rewriting import fix_shapes
 from sparkgap.replay.pieces import boxes, cutting, facts, offsets, on_host
@@ -26,7 +26,7 @@ def in_pieces(module: fx.GraphModule, shop: Shop) -> Callable[..., Any]:
     boxes.take_as_inputs(module.graph, shop.engine.device)
     offsets.take_as_inputs(module.graph, shop.engine.device)
     facts.annotate(module.graph, shop.engine.device)
-    for node in list(filter(dynamo.has_shape_from_data, module.graph.nodes)):
+    for node in list(filter(unknowns.has_shape_from_data, module.graph.nodes)):
         if tensors_in(dynamo.example(node))[0].device.type == shop.engine.device.type:
             reason, remedy = reasons.SHAPE_FROM_DATA
             _set_apart(node, Unreplayable(reason, remedy=remedy), shop)

@@ -1,14 +1,10 @@
-"""Python values that Dynamo would make otherwise than Python does."""
+"""Numbers that change, which Dynamo would format or round otherwise than Python does."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from unittest import mock
 
-import numpy as np
-import torch
-from torch._dynamo import utils
-from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import BuiltinVariable, ConstantVariable, SymNodeVariable
 
@@ -17,7 +13,7 @@ from sparkgap.replay.capture.dynamo import object_of
 
 @contextmanager
 def correcting() -> Iterator[None]:
-    with _formatting_numbers(), _giving_numpy_scalars(), _rounding_integers():
+    with _formatting_numbers(), _rounding_integers():
         yield
 
 
@@ -37,16 +33,6 @@ def _formatting_numbers() -> AbstractContextManager[Any]:
     return mock.patch.object(InstructionTranslatorBase, "_format_value", format_value)
 
 
-def _giving_numpy_scalars() -> AbstractContextManager[Any]:
-    """`np.exp(0.5)` would leave the step as an array, which `self.log` refuses."""
-    stock = PyCodegen.load_import_from
-
-    def load(codegen: Any, module: str, name: str) -> None:
-        stock(codegen, *((__name__, to_numpy.__name__) if name == "to_numpy_helper" else (module, name)))
-
-    return mock.patch.object(PyCodegen, "load_import_from", load)
-
-
 def _rounding_integers() -> AbstractContextManager[Any]:
     """Dynamo would leave an integer that changes as it is in `round(step, -2)`."""
     stock = InstructionTranslatorBase.call_function
@@ -58,10 +44,3 @@ def _rounding_integers() -> AbstractContextManager[Any]:
         return stock(tx, callee, args, kwargs)
 
     return mock.patch.object(InstructionTranslatorBase, "call_function", call)
-
-
-@torch.compiler.disable
-def to_numpy(value: Any) -> Any:
-    """Dynamo's generated code calls this."""
-    array = utils.to_numpy_helper(value)
-    return array[()] if isinstance(array, np.ndarray) and not array.ndim else array

@@ -13,7 +13,8 @@ from torch._dynamo import utils
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.nn import functional as F
 
-from sparkgap.replay.capture.dynamo import depends_on_data, name_of, subscripts_of
+from sparkgap.replay.capture.dynamo import name_of, subscripts_of
+from sparkgap.replay.capture.dynamo.unknowns import depends_on_data
 
 _EXTREMES = {"max", "min", "amax", "amin"}
 """Of all elements. Dynamo would assume from there on that there are some."""

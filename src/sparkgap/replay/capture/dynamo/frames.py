@@ -37,8 +37,8 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from sparkgap.core import locations, torch_private
 from sparkgap.core.locations import Frame
-from sparkgap.replay.capture import dynamo, effects
-from sparkgap.replay.capture.dynamo import attributes, reasons, rewrites, settings
+from sparkgap.replay.capture import effects
+from sparkgap.replay.capture.dynamo import attributes, reasons, rewrites, settings, unknowns
 from sparkgap.report.record import Unreplayable
 
 MAX_VARIANTS = 12
@@ -193,7 +193,7 @@ class Frames:
     def _backend(self, module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
         for node in module.graph.find_nodes(op="call_function", target=_mark):
             module.graph.erase_node(node)
-        if dynamo.guesses_shapes(module):
+        if unknowns.guesses_shapes(module):
             raise Unreplayable(_EXPECTED)
         return self._client.compile(module, self._end)
 

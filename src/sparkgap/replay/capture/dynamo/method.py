@@ -28,11 +28,11 @@ from torch.nn.modules import module as _modules
 from sparkgap.core.torch_private import storage_id
 from sparkgap.replay.capture import effects
 from sparkgap.replay.capture.dynamo import (
+    arrays,
     attributes,
     example,
     masking,
     node_location,
-    objects,
     reads,
     reasons,
     results,
@@ -128,7 +128,7 @@ class GuardedMethod:
 
     def _backend(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         self._interception.check(graph)
-        objects.refuse_unlike_numpy(graph.graph)
+        arrays.refuse_unlike_numpy(graph.graph)
         return self._compiler(graph, inputs)
 
     def _on_guard_failure(self, failure: Any) -> None:

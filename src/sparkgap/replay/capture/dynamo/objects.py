@@ -1,46 +1,26 @@
 """Python objects whose state Dynamo would lose track of. It is corrected, or else made to break there."""
 
 import inspect
-import random
 from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from unittest import mock
 
-import numpy as np
-from torch import Tensor, fx
 from torch._dynamo.exc import Unsupported
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
-from torch._dynamo.variables import ConstantVariable, NumpyVariable, UserDefinedClassVariable, UserDefinedObjectVariable
+from torch._dynamo.variables import ConstantVariable, UserDefinedClassVariable, UserDefinedObjectVariable
 from torch._dynamo.variables.lists import DequeVariable
 from torch._dynamo.variables.misc import RandomVariable
-
-from sparkgap.core.trees import tensors_in
-from sparkgap.replay.capture.dynamo import count_writes, example, node_location, reasons
 
 
 @contextmanager
 def keeping_track() -> Iterator[None]:
-    with _bounding_deques(), _without_constant_arrays(), _stopping_at_generators(), _stopping_at_hidden_changes():
+    with _bounding_deques(), _stopping_at_generators(), _stopping_at_hidden_changes():
         yield
-
-
-def refuse_unlike_numpy(graph: fx.Graph) -> None:
-    """Dynamo computes NumPy's calls with torch. An element is then a view of its array, and some results differ."""
-    for node in graph.nodes:
-        name, result = getattr(node.target, "__name__", ""), example(node)
-        if not name.startswith("wrapped_") or not isinstance(result, Tensor):
-            continue
-        is_element = name == "wrapped_getitem" and not result.dim()
-        is_narrowed = name == "wrapped_truediv" and not any(
-            each.is_floating_point() for each in tensors_in(list(map(example, node.all_input_nodes)))
-        )
-        if (is_element and count_writes([node])) or is_narrowed or name.endswith(("median", "percentile", "quantile")):
-            raise reasons.of("NumPy", node_location(node))
 
 
 @contextmanager
@@ -67,24 +47,13 @@ def _bounding_deques() -> Iterator[None]:
         yield
 
 
-def _without_constant_arrays() -> AbstractContextManager[Any]:
-    """Where it does not trace NumPy, Dynamo takes an array for a constant, and does `array += 1` as it reads that."""
-
-    def constant(variable: Any) -> Any:
-        if isinstance(variable.value, np.ndarray | np.generic):
-            raise NotImplementedError(f"{variable} is not a constant")
-        return variable.value
-
-    return mock.patch.object(NumpyVariable, "as_python_constant", constant)
-
-
 def _stopping_at_generators() -> AbstractContextManager[Any]:
     """Dynamo would draw from a copy of a `random.Random`, and so get the same numbers at each step."""
     stock = RandomVariable.call_method
 
     def call(variable: Any, tx: Any, name: str, *rest: Any) -> Any:
         if variable.source:
-            raise Unsupported(f"{random.Random.__name__}.{name}")
+            raise Unsupported(f"Random.{name}")
         return stock(variable, tx, name, *rest)
 
     return mock.patch.object(RandomVariable, "call_method", call)

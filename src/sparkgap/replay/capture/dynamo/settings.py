@@ -23,7 +23,16 @@ from torch._dynamo.variables.user_defined import UserDefinedObjectVariable
 from torch._guards import TracingContext
 
 from sparkgap.core import locations
-from sparkgap.replay.capture.dynamo import answers, corrections, hugging_face, object_of, objects, regions, rewrites
+from sparkgap.replay.capture.dynamo import (
+    answers,
+    arrays,
+    corrections,
+    hugging_face,
+    object_of,
+    objects,
+    regions,
+    rewrites,
+)
 from sparkgap.replay.capture.dynamo.guards import one_for_all_hooks
 from sparkgap.report.record import Unreplayable
 
@@ -95,6 +104,7 @@ def compiling() -> Iterator[None]:
             answers.answering(),
             corrections.correcting(),
             objects.keeping_track(),
+            arrays.as_in_numpy(),
             hugging_face.capturing(),
             regions.allowing_restored_attributes(),
             one_for_all_hooks(),

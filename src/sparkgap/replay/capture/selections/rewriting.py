@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from sparkgap.core.trees import map_tensors, tensors_in
 from sparkgap.replay.capture import dynamo
-from sparkgap.replay.capture.dynamo import example, masking
+from sparkgap.replay.capture.dynamo import example, masking, unknowns
 from sparkgap.replay.capture.effects import Chosen
 from sparkgap.replay.capture.selections import rows, rules
 from sparkgap.replay.capture.selections.rules import Change, is_selected
@@ -18,7 +18,7 @@ from sparkgap.replay.capture.selections.rules import Change, is_selected
 def fix_shapes(module: fx.GraphModule, device: torch.device) -> None:
     """A selection stays as it is, with all that it meets, if any of its uses needs the true shape."""
     marked = [node for node in module.graph.nodes if masking.of(node)]
-    if not marked or dynamo.guesses_shapes(module):
+    if not marked or unknowns.guesses_shapes(module):
         return
     seen: set[fx.Node] = set()
     for node in marked:
@@ -31,7 +31,7 @@ def fix_shapes(module: fx.GraphModule, device: torch.device) -> None:
 def require_fixed_shapes(module: fx.GraphModule, device: torch.device) -> None:
     """Raises Unreplayable if a shape still depends on data."""
     fix_shapes(module, device)
-    if selection := next(filter(dynamo.has_shape_from_data, module.graph.nodes), None):
+    if selection := next(filter(unknowns.has_shape_from_data, module.graph.nodes), None):
         raise masking.refusal(selection)
 
 
@@ -71,7 +71,7 @@ def _can_assign(node: fx.Node, device: torch.device) -> bool:
     if not mark or node.target is not operator.setitem or given[0].device.type != device.type:
         return False
     tensor, mask = given[0], example(masking.mask_of(node))
-    if dynamo.depends_on_data([tensor, mask]) or tensor.shape[mark.first : mark.first + mask.dim()] != mask.shape:
+    if unknowns.depends_on_data([tensor, mask]) or tensor.shape[mark.first : mark.first + mask.dim()] != mask.shape:
         return False
     index, dim, last = rules.place_of(node, mark)
     rank = tensor.dim() + index.count(None) - sum(type(each) is int for each in index) - (last - dim)
@@ -90,7 +90,7 @@ class _Rewriting:
         self._dims = {node: rules.dim_of(example(node)) for node in changes if isinstance(example(node), Tensor)}
 
     def run(self) -> None:
-        about_sizes = [node for node in self._changes if dynamo.is_about_sizes(node)]
+        about_sizes = [node for node in self._changes if unknowns.is_about_sizes(node)]
         for node in filter(rules.is_handed_on, self._changes):
             (output,) = node.users
             output.replace_input_with(node, _insert(output, Chosen, (node, self._chosen, self._dims[node]), None))
@@ -126,7 +126,7 @@ class _Rewriting:
                 new: Any = _insert(node, rows.filled, (source, self._chosen, dim, change.fill), dynamo.stand_in(value))
             elif change.gates and dynamo.needs_gradient([source]):
                 new = _insert(node, rows.gated, (source, self._chosen), dynamo.stand_in(value))
-            elif dynamo.is_about_sizes(source) and is_selected(source) and not change.call:
+            elif unknowns.is_about_sizes(source) and is_selected(source) and not change.call:
                 new = _insert(node, torch.numel, (self._chosen,), self._count)
             else:
                 continue
@@ -135,9 +135,11 @@ class _Rewriting:
             node.op, (node.target, node.args, node.kwargs) = "call_function", change.call(self._chosen)
 
     def _with_all_rows(self, tensor: Tensor) -> Tensor:
-        if not dynamo.depends_on_data(tensor):
+        if not unknowns.depends_on_data(tensor):
             return tensor
-        return dynamo.stand_in(tensor, [self._count if dynamo.depends_on_data(size) else size for size in tensor.shape])
+        return dynamo.stand_in(
+            tensor, [self._count if unknowns.depends_on_data(size) else size for size in tensor.shape]
+        )
 
 
 def _insert(before: fx.Node, function: Callable[..., Any], args: tuple[Any, ...], value: Any) -> fx.Node:

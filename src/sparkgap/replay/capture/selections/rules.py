@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from sparkgap.core.torch_private import version
 from sparkgap.core.trees import tensors_in
 from sparkgap.replay.capture import dynamo, effects
-from sparkgap.replay.capture.dynamo import example, masking, name_of
+from sparkgap.replay.capture.dynamo import example, masking, name_of, unknowns
 from sparkgap.replay.capture.selections import rows
 
 _ELEMENTWISE = {
@@ -59,7 +59,7 @@ class Change(NamedTuple):
 
 def is_selected(node: fx.Node) -> bool:
     """Whether a node holds tensors with a size that depends on data, or such a size."""
-    return dynamo.depends_on_data(example(node))
+    return unknowns.depends_on_data(example(node))
 
 
 def is_handed_on(node: fx.Node) -> bool:
@@ -70,21 +70,21 @@ def is_handed_on(node: fx.Node) -> bool:
 
 def dim_of(tensor: Tensor) -> int | None:
     """The one dimension that has a row for each chosen element, if the others have fixed sizes."""
-    found = [dim for dim, size in enumerate(tensor.shape) if dynamo.depends_on_data(size)]
-    return found[0] if len(found) == 1 and dynamo.multiple_of_count(tensor.shape[found[0]]) == 1 else None
+    found = [dim for dim, size in enumerate(tensor.shape) if unknowns.depends_on_data(size)]
+    return found[0] if len(found) == 1 and unknowns.multiple_of_count(tensor.shape[found[0]]) == 1 else None
 
 
 def can_keep_rows(node: fx.Node) -> bool:
     """Of a selected node. Each reader gets a copy of it, so none may see what another has written."""
     tensors = tensors_in(example(node))
-    readers = [user for user in node.users if not dynamo.is_about_sizes(user)]
+    readers = [user for user in node.users if not unknowns.is_about_sizes(user)]
     is_shared = len(readers) > 1 and any(map(version, tensors))
     return not is_shared and all(dim_of(each) is not None for each in tensors)
 
 
 def change_for(node: fx.Node) -> Change | None:
     """For a node with a selected operand. None if it needs the true shape."""
-    if dynamo.is_about_sizes(node):
+    if unknowns.is_about_sizes(node):
         return Change()
     operands = [example(each) for each in node.all_input_nodes if is_selected(each)]
     if node.target is operator.getitem and isinstance(operands[0], tuple | list):
@@ -113,7 +113,7 @@ def fits_rows(value: Any, tensor: Tensor, dim: int, rank: int) -> bool:
     if not isinstance(value, Tensor) or (value.dtype, value.device) != (tensor.dtype, tensor.device):
         return False
     own = dim - rank + value.dim()
-    if dynamo.depends_on_data(value):
+    if unknowns.depends_on_data(value):
         return own == dim_of(value) and own <= dim
     return 0 < value.dim() <= rank and (own < 0 or statically_known_true(value.shape[own] == 1))
 
@@ -145,7 +145,7 @@ def _stays_within_rows(node: fx.Node, name: str, operand: Tensor) -> bool:
     if name in _RESHAPING:
         before, after = (math.prod(each.shape[: _dim(each)]) for each in (operand, example(node)))
         counts = [example(each) for each in sources[1:] if is_selected(each)]
-        return statically_known_true(before == after) and all(dynamo.multiple_of_count(each) == 1 for each in counts)
+        return statically_known_true(before == after) and all(unknowns.multiple_of_count(each) == 1 for each in counts)
     return name in _WITHIN_ROWS
 
 
@@ -164,7 +164,7 @@ def _formula(number: Any) -> rows.Formula | None:
     """A number as a function of the count."""
     if not isinstance(number, fx.Node):
         return lambda count: torch.full_like(count, number)
-    if factor := dynamo.multiple_of_count(example(number)):
+    if factor := unknowns.multiple_of_count(example(number)):
         return lambda count: count * factor
     function: Any = _ON_COUNTS.get(number.target)
     parts: list[Any] = list(map(_formula, number.args)) if function else [None]
@@ -177,7 +177,7 @@ def _adds_rows(node: fx.Node) -> bool:
         return False
     given: Any = fx.map_arg(node.args, example)
     total, dim, places, source = given
-    return not dynamo.depends_on_data(total) and dim_of(places) == 0 and dim_of(source) == dim % source.dim()
+    return not unknowns.depends_on_data(total) and dim_of(places) == 0 and dim_of(source) == dim % source.dim()
 
 
 def _reduction(node: fx.Node, name: str, operand: Tensor) -> Change | None:
