@@ -157,6 +157,7 @@ def matching(result):
 
 QUESTIONS = {
     **{each.__name__: each for each in (forgiving, matching)},
+    "none": lambda result: dict(mean=2 * result["mean"].detach(), is_none=result is None),  # noqa: C408
     "isinstance": lambda result: isinstance(result, dict),
     "is_tensor": lambda result: torch.is_tensor(result["mean"]),
     "type": lambda result: type(result["mean"]) is torch.Tensor,
@@ -176,7 +177,7 @@ def test_a_question_about_a_metrics_result_is_a_break(name):
         def use(self, loss, hits, labels):
             return QUESTIONS[name](self.metrics(loss.detach()))
 
-    assert matches_cpu(Asking, max_steps=2).steps == (0, 2)
+    assert matches_cpu(Asking, max_steps=2).steps == ((2, 0) if name == "none" else (0, 2))
 
 
 def test_the_cause_is_the_read_that_is_used():

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
+from torch._dynamo import polyfills
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import BuiltinVariable
 from torch._dynamo.variables.torch import BaseTorchVariable
@@ -59,7 +60,9 @@ def hiding() -> Iterator[None]:
 
 
 def _is_ours(tx: Any) -> bool:
-    return bool(tx.f_code.co_filename.startswith(locations.OURS))
+    """Dynamo's own Python for a builtin counts as its caller's."""
+    file: str = tx.f_code.co_filename
+    return _is_ours(tx.parent) if file.startswith(polyfills.__path__[0]) else file.startswith(locations.OURS)
 
 
 def _check(tx: Any, function: Any, args: Any) -> None:
