@@ -5,7 +5,7 @@ import logging
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
@@ -94,41 +94,39 @@ def compiling() -> Iterator[None]:
         # Since torch 2.10 this flag overrides the two settings that make a read of a tensor a break.
         stock_make(self, *args, **options)
 
-    disabled = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)  # Dynamo logs pages about each failure, which the report states in a line.
-    try:
-        with (
-            torch._dynamo.config.patch(_CONFIG),
-            warnings.catch_warnings(),
-            rewrites.rewriting(),
-            answers.answering(),
-            corrections.correcting(),
-            objects.keeping_track(),
-            arrays.as_in_numpy(),
-            hugging_face.capturing(),
-            regions.allowing_restored_attributes(),
-            one_for_all_hooks(),
-            mock.patch.object(WrapperUserFunctionVariable, "call_function", call_wrapper),
-            mock.patch.object(OutputGraph, "__init__", make_graph),
-            mock.patch.object(ListVariable, "call_method", call_list),
-            # It would tokenize each source file, for the sake of a log line.
-            mock.patch("torch._dynamo.symbolic_convert.get_funcname", lambda *_: None),
-            # It would flush the processor's caches to time the guards, for the sake of another.
-            mock.patch("torch._dynamo.guards.profile_guard_manager", lambda *_: 0.0),
-            # It would ask each tensor at each step whether its sizes are marked as dynamic. A program's never are.
-            mock.patch.object(
-                torch._C._dynamo.guards.GuardManager, "add_dimension_marking_guard", _nothing, create=True
-            ),
-            # It would write capturable=True into an optimizer's groups, and move its counts to the device.
-            mock.patch("torch._dynamo.variables.builder.OptimizerVariable", UserDefinedObjectVariable),
-            mock.patch("torch._dynamo.variables.builder.OptimizerSource", lambda source: source),
-            # It knows a key of a dictionary by its identity, and so too that key's gradient, which is always new.
-            mock.patch.object(guards, "match_on_id_for_tensor", lambda g: stock_by_id(g) and ".grad" not in g.name),
-        ):
-            warnings.filterwarnings("ignore", module=r"torch\._(dynamo|subclasses)")
-            yield
-    finally:
-        logging.disable(disabled)
+    changes: list[AbstractContextManager[Any]] = [
+        torch._dynamo.config.patch(_CONFIG),
+        warnings.catch_warnings(),
+        rewrites.rewriting(),
+        answers.answering(),
+        corrections.correcting(),
+        objects.keeping_track(),
+        arrays.as_in_numpy(),
+        hugging_face.capturing(),
+        regions.allowing_restored_attributes(),
+        one_for_all_hooks(),
+        mock.patch.object(WrapperUserFunctionVariable, "call_function", call_wrapper),
+        mock.patch.object(OutputGraph, "__init__", make_graph),
+        mock.patch.object(ListVariable, "call_method", call_list),
+        # It would tokenize each source file, for the sake of a log line.
+        mock.patch("torch._dynamo.symbolic_convert.get_funcname", lambda *_: None),
+        # It would flush the processor's caches to time the guards, for the sake of another.
+        mock.patch("torch._dynamo.guards.profile_guard_manager", lambda *_: 0.0),
+        # It would ask each tensor at each step whether its sizes are marked as dynamic. A program's never are.
+        mock.patch.object(torch._C._dynamo.guards.GuardManager, "add_dimension_marking_guard", _nothing, create=True),
+        # It would write capturable=True into an optimizer's groups, and move its counts to the device.
+        mock.patch("torch._dynamo.variables.builder.OptimizerVariable", UserDefinedObjectVariable),
+        mock.patch("torch._dynamo.variables.builder.OptimizerSource", lambda source: source),
+        # It knows a key of a dictionary by its identity, and so too that key's gradient, which is always new.
+        mock.patch.object(guards, "match_on_id_for_tensor", lambda g: stock_by_id(g) and ".grad" not in g.name),
+    ]
+    with ExitStack() as stack:  # Python cannot compile a `with` of so many.
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.CRITICAL)  # Dynamo logs pages about each failure, which the report states in a line.
+        for change in changes:
+            stack.enter_context(change)
+        warnings.filterwarnings("ignore", module=r"torch\._(dynamo|subclasses)")
+        yield
 
 
 def _nothing(*_: Any) -> None:
