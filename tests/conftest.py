@@ -109,6 +109,8 @@ def _isolated(tmp_path, monkeypatch, caplog):
     torch.set_num_threads(1)  # The suite runs one worker per core.
     for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
         monkeypatch.setattr(logging.getLogger(name), "handlers", [caplog.handler])
+    if launches := sys.modules.get("sparkgap.engines.jax.launches"):
+        launches._on_host.clear()  # A small tensor that an earlier test has left would be sent amid this one's steps.
 
 
 @pytest.fixture

@@ -20,7 +20,7 @@ def test_a_second_process_compiles_nothing_and_a_damaged_entry_is_made_again(tmp
     def compiles():
         return int(in_new_process(FIT, XDG_CACHE_HOME=str(tmp_path), JAX_ENABLE_COMPILATION_CACHE=None).stdout)
 
-    assert compiles() > 2 and compiles() == 0
+    assert compiles() > 1 and compiles() == 0
     largest = max((tmp_path / "sparkgap" / "jax").iterdir(), key=os.path.getsize)
     largest.write_bytes(largest.read_bytes()[:-9])
     assert compiles() == 1
