@@ -12,7 +12,7 @@ from harness import Evaluated, Net, fit, trainer
 from lightning.pytorch.profilers import PassThroughProfiler
 
 from sparkgap.plugins.private import closures, connectors, logged, loops
-from sparkgap.replay.capture import effects
+from sparkgap.replay.capture.calls import take_calls
 from sparkgap.replay.capture.dynamo.method import GuardedMethod
 from sparkgap.replay.capture.policy import Policy
 from sparkgap.report.record import Unreplayable
@@ -133,9 +133,9 @@ def method():
 def test_dynamo_puts_off_an_append_and_guards_no_string_that_passes_through():
     owner, guarded, x = Steps(), method(), torch.ones(1)
     guarded.compile_and_run(owner, "appending", (x, "first"), {})
-    calls = effects.take()
+    calls = take_calls()
     assert guarded.run(owner, "appending", (x, "second"), {}) == (2, ["second"])
-    assert owner.names == [] and [call.args for call in (*calls, *effects.take())] == [("first",), ("second",)]
+    assert owner.names == [] and [call.args for call in (*calls, *take_calls())] == [("first",), ("second",)]
 
 
 def test_dynamo_leaves_an_optimizers_settings_alone():

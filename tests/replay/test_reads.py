@@ -11,7 +11,10 @@ import pytest
 import torch
 from harness import Counts, Net, assert_same, fit, loader, marked_line, matches_cpu
 from replay.test_replay_function import Loop, on_xla  # noqa: F401
+from torch.nn import functional as F
 from torchmetrics import MeanMetric, MetricCollection
+
+from sparkgap.fabric import replay
 
 pytestmark = pytest.mark.xla
 LOGGER = logging.getLogger(__name__)
@@ -206,3 +209,22 @@ def test_a_fabric_step_returns_its_loss_as_a_number(on_xla):  # noqa: F811
     expected, loop = Returning(L.Fabric(accelerator="cpu")).run("step", 6), Returning(on_xla())
     assert_same(loop.run("step", 6), expected, 1e-4)
     assert (loop.report.replayed_steps, loop.report.fallbacks) == (6, [])
+
+
+def test_a_fabric_step_that_reads_and_selects_before_its_update_is_one_program(on_xla):  # noqa: F811
+    class Reporting(Loop):
+        def step(self, batch, index):
+            self.optimizer.zero_grad()
+            scores, labels = self.model(batch[0]), batch[1]
+            loss = F.cross_entropy(scores[labels > 0], labels[labels > 0])
+            self.fabric.backward(loss)
+            self.seen.append([loss.item() / 2, scores[labels.argmax()].sum().item()])
+            self.optimizer.step()
+
+    expected, loop = Reporting(L.Fabric(accelerator="cpu")).run("step", 4), Reporting(on_xla())
+    assert_same(loop.run("step", 4), expected, 1e-4)
+    step, batch = replay(loop.step), loop.fabric.to_device(next(iter(loader())))
+    step(batch, 0)
+    before = Counts.now()["executions"]
+    step(batch, 0)
+    assert Counts.now()["executions"] - before == 1

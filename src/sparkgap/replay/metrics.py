@@ -13,7 +13,7 @@ from torchmetrics import Metric, MetricCollection
 
 from sparkgap.core.trees import map_tensors, tensors_in
 from sparkgap.engines.base import ReplayEngine
-from sparkgap.replay.capture.effects import Call
+from sparkgap.replay.capture.calls import Call
 
 MAX_ELEMENTS = 2**20
 """Larger inputs, such as a language model's logits, are reduced on the device instead of being fetched."""

@@ -16,8 +16,8 @@ from torch.optim import Optimizer
 from sparkgap.core import locations
 from sparkgap.core.trees import leaves, tensors_in
 from sparkgap.engines import traces
-from sparkgap.replay.capture import effects, shapes
-from sparkgap.replay.capture.effects import Call
+from sparkgap.replay.capture import shapes
+from sparkgap.replay.capture.calls import Call, make_all, resolve
 from sparkgap.replay.capture.policy import Policy
 from sparkgap.replay.capture.recorder import Recorder, Recording
 from sparkgap.replay.churn import Churn
@@ -167,9 +167,9 @@ class Step:
     def _perform(self, recording: Recording, copies: dict[int, Tensor] | None = None) -> Any:
         """Make the calls that the step put off, and return its result. `copies` are on the host already, by `id`."""
         calls, recording.calls = recording.calls, []
-        effects.perform(calls, self._engine, self._runs_on_host, self._make, copies or {})
+        make_all(calls, self._engine, self._runs_on_host, self._make, copies or {})
         if any(call.result is not None for call in calls):
-            recording.result = effects.resolve(recording.result, self._engine)
+            recording.result = resolve(recording.result, self._engine)
         return recording.result
 
     def _for_later(

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.utils.clip_grad import clip_grad_norm_, clip_grad_value_
 from torch.optim import Optimizer
 
-from sparkgap.replay.capture.effects import Call
+from sparkgap.replay.capture.calls import Call
 from sparkgap.replay.clipper import clip_by_value
 from sparkgap.replay.update.clipping import Clipping
 from sparkgap.replay.updater import parameters_of

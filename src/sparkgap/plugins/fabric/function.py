@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from sparkgap.core.trees import leaves
 from sparkgap.replay.capture import effects
-from sparkgap.replay.capture.effects import Call
+from sparkgap.replay.capture.calls import Call, is_on_result, log_column
 from sparkgap.replay.capture.policy import Policy, StandIn
 from sparkgap.replay.capture.recorder import Recording
 from sparkgap.replay.metrics import is_metric
@@ -124,6 +124,10 @@ class FunctionStep(Step):
         is_log = isinstance(call.owner, Fabric) and call.name in ("log", "log_dict", effects.COLUMN)
         return is_log or super()._runs_on_host(call)
 
+    def _is_aside(self, call: Call) -> bool:
+        """Whether a call cannot tell if the update has been made."""
+        return self._runs_on_host(call) or is_on_result(call) or type(call.owner) in effects.GROWING
+
     def _intent(self, recording: Recording) -> Intent:
         calls = recording.calls
         if any(call.name == "step" and any(map(callable, (*call.args, *call.kwargs.values()))) for call in calls):
@@ -137,7 +141,7 @@ class FunctionStep(Step):
         objective, before = Objective(recording.position_of(loss)), calls[:index]
         if any(call.name == "step" or clipping.is_clipping(call) for call in before):
             return Intent(objective)
-        optimizer, clips = self._next_update([call for call in calls[index + 1 :] if not self._runs_on_host(call)])
+        optimizer, clips = self._next_update([call for call in calls[index + 1 :] if not self._is_aside(call)])
         zeroing = [call for call in before if call.name == "zero_grad"]
         if not self._engine.is_lazy and all(map(_drops_gradients, zeroing)):
             for call in zeroing:  # The program adds to what they leave.
@@ -184,7 +188,7 @@ class FunctionStep(Step):
 
     def _make(self, call: Call, on_host: bool) -> Any:
         if call.name == effects.COLUMN:
-            return effects.log_column(call.owner, *call.args)
+            return log_column(call.owner, *call.args)
         outcome = self._outcome
         if outcome is None:  # The recording was traced after all.
             return super()._make(call, on_host)

@@ -11,7 +11,7 @@ from torchmetrics import Metric, MetricCollection
 
 from sparkgap.core.trees import leaves
 from sparkgap.replay.capture import effects
-from sparkgap.replay.capture.effects import Call
+from sparkgap.replay.capture.calls import Call, is_on_result
 from sparkgap.replay.capture.policy import Policy, StandIn
 from sparkgap.replay.capture.recorder import Recording
 from sparkgap.replay.programs import Outcome
@@ -88,7 +88,7 @@ class ModuleStep(Step):
 
     def _can_wait(self, call: Call) -> bool:
         if not self._is_log(call):
-            return effects.is_on_result(call) or self._session.metrics.takes(call)
+            return is_on_result(call) or self._session.metrics.takes(call)
         options = [each for _, each in call.args[0].notes] if call.name == effects.COLUMN else [call.kwargs]
         if not self._may_train or self._session.reducer:
             is_read_at_once = not self._may_train and any(each.get("on_step") for each in options)

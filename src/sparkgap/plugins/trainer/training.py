@@ -20,8 +20,8 @@ from torch.optim import Optimizer
 
 from sparkgap.cluster.spec import Spec
 from sparkgap.core import locations
+from sparkgap.replay.capture.calls import Call
 from sparkgap.replay.capture.dynamo import frames
-from sparkgap.replay.capture.effects import Call
 from sparkgap.replay.capture.recorder import Recording
 from sparkgap.replay.pieces.runner import Pieces
 from sparkgap.replay.programs import Objective, Outcome

@@ -1,4 +1,4 @@
-"""Calls that a captured step puts off until its tensors have values.
+"""Note the calls that a captured step puts off until its tensors have values. `calls.py` makes them.
 
 Dynamo traces the `*_later` functions in place of the calls that a `Policy` names, so they keep to simple Python.
 """
@@ -6,17 +6,14 @@ Dynamo traces the `*_later` functions in place of the calls that a `Policy` name
 import math
 import operator
 from collections import deque
-from collections.abc import Callable, Sequence
-from itertools import islice
 from types import GeneratorType, SimpleNamespace
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from sparkgap.core import trees
-from sparkgap.engines.base import ReplayEngine
 
 GROWING = (list, deque)
 """A step can append to these without a look at them."""
@@ -30,7 +27,7 @@ ARITHMETIC: dict[str, Any] = {
 """What a step can do with a number that it has read from a tensor."""
 ON_COPIES = ("item", "tolist", "cpu", "numpy", "detach", "clone")
 """The methods that it can call on a tensor that it has copied to the host."""
-_ON_READS = SimpleNamespace(**ARITHMETIC, **{name: operator.methodcaller(name) for name in ON_COPIES})
+ON_READS = SimpleNamespace(**ARITHMETIC, **{name: operator.methodcaller(name) for name in ON_COPIES})
 _pending: list[tuple[Any, ...]] = []
 _columns: list[tuple[Any, list[Tensor]]] = []
 
@@ -75,25 +72,6 @@ class Read:
 RESULTS = (Later, Read)
 
 
-class Call(NamedTuple):
-    owner: Any
-    name: str
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    result: Later | Read | None
-
-    def make(self) -> Any:
-        return getattr(self.owner, self.name)(*self.args, **self.kwargs)
-
-
-class Chosen(NamedTuple):
-    """An argument that a mask selects. The program gives all rows, and they are picked when the call is made."""
-
-    rows: Tensor
-    flags: Tensor
-    dim: int
-
-
 def call_later(name: str, owner: Any, /, *args: Any, **kwargs: Any) -> Later:
     """For a call that reads its arguments."""
     result = Later()
@@ -128,7 +106,7 @@ def measure_later(name: str, owner: Any, /, *args: Any, **kwargs: Any) -> Later:
 def read_later(name: str, first: Any, *others: Any) -> Read:
     """For one of `ARITHMETIC` or `ON_COPIES`."""
     result = Read()
-    _pending.append((_ON_READS, name, (_copy(first) if isinstance(first, Tensor) else first, *others), {}, result))
+    _pending.append((ON_READS, name, (_copy(first) if isinstance(first, Tensor) else first, *others), {}, result))
     return result
 
 
@@ -176,16 +154,6 @@ def _is_device_scalar(value: Any) -> bool:
     return isinstance(value, Tensor) and not value.is_cpu and value.dim() == 0 and value.dtype == torch.float32
 
 
-def log_column(owner: Any, column: Column, vector: list[Tensor]) -> None:
-    """Make the calls as they were written."""
-    scalars: Any = torch.unbind_copy(*vector)  # type: ignore[func-returns-value,arg-type]
-    entries = zip(column.notes, scalars, strict=True)
-    for name, count in column.calls:
-        notes, logged = zip(*islice(entries, count), strict=True)
-        values = {key: scalar for (key, _), scalar in zip(notes, logged, strict=True)}
-        getattr(owner, name)(*(values.popitem() if name == "log" else [values]), **notes[0][1])
-
-
 def stack_columns() -> None:
     """Call this at the end of a step. It keeps away from the other calls, since Dynamo guards what it looks at."""
     while _columns:
@@ -194,7 +162,7 @@ def stack_columns() -> None:
         column.scalars = []
 
 
-class _Held:
+class Held:
     """What a container held. Dynamo cannot copy every kind, so that happens after the step."""
 
     def __init__(self, container: Any, items: trees.Items) -> None:
@@ -224,85 +192,8 @@ def _copy(leaf: Any) -> Any:
 
 
 def _hold(container: Any, items: trees.Items) -> Any:
-    return trees.rebuilt(container, items) if type(container) in (dict, list, tuple) else _Held(container, items)
-
-
-def _unhold(leaf: Any) -> Any:
-    return trees.rebuilt(leaf.container, trees.walk(leaf.items, _unhold)) if type(leaf) is _Held else leaf
+    return trees.rebuilt(container, items) if type(container) in (dict, list, tuple) else Held(container, items)
 
 
 def queue() -> list[tuple[Any, ...]]:
     return _pending
-
-
-def take() -> list[Call]:
-    calls = [
-        Call(owner, name, trees.walk(args, _unhold, _refill), trees.walk(kwargs, _unhold, _refill), result)
-        for owner, name, args, kwargs, result in _pending
-    ]
-    _pending.clear()
-    return calls
-
-
-def is_on_result(call: Call) -> bool:
-    """Whether it is one of the operations of `Later` or `Read`."""
-    return any(call.owner is each for each in (operator, torch, _ON_READS))
-
-
-def perform(
-    calls: Sequence[Call],
-    engine: ReplayEngine,
-    on_host: Callable[[Call], bool],
-    make: Callable[[Call, bool], Any],
-    copies: dict[int, Tensor],
-) -> None:
-    """Make the calls in order. Those that `on_host` picks get host copies of their tensors, fetched together."""
-    hosted = [is_on_result(call) or on_host(call) for call in calls]
-    given = [(call.args, call.kwargs) for call, is_hosted in zip(calls, hosted, strict=True) if is_hosted]
-    remote = [tensor for tensor in trees.tensors_in(given) if not tensor.is_cpu and id(tensor) not in copies]
-    if remote:
-        copies.update(zip(map(id, remote), engine.download(remote), strict=True))
-
-    def host_value(leaf: Any) -> Any:
-        return leaf.value if type(leaf) in RESULTS else copies.get(id(leaf), leaf)
-
-    for call, is_hosted in zip(calls, hosted, strict=True):
-        if is_hosted:
-            args, kwargs = trees.walk((call.args, call.kwargs), host_value, _picked)
-        else:
-            args, kwargs = resolve((call.args, call.kwargs), engine)
-        value = make(call._replace(args=args, kwargs=kwargs), is_hosted)
-        if call.result is not None:
-            call.result.value = value
-
-
-def _picked(container: Any, items: trees.Items) -> Any:
-    if type(container) is not Chosen:
-        return trees.rebuilt(container, items)
-    rows, flags, dim = items.values()
-    return rows[(*[slice(None)] * dim, flags)]
-
-
-def resolve(value: Any, engine: ReplayEngine) -> Any:
-    """Put the results of the calls, on the device, and the chosen rows in the place of their stand-ins."""
-
-    def device_value(leaf: Any) -> Any:
-        if type(leaf) is Read:
-            return leaf.value
-        return trees.map_tensors(leaf.value, lambda t: t.to(engine.device)) if type(leaf) is Later else leaf
-
-    def join(container: Any, items: trees.Items) -> Any:
-        return (_picked if type(container) is Chosen else _refill)(container, items)
-
-    return trees.walk(value, device_value, join)
-
-
-def _refill(container: Any, items: trees.Items) -> Any:
-    """Lists and dictionaries change in place, as the step may have stored them elsewhere too."""
-    if not isinstance(container, dict | list):
-        is_same = type(container) is tuple and all(map(operator.is_, container, items.values()))
-        return container if is_same else trees.rebuilt(container, items)
-    for key, item in items.items():
-        if container[key] is not item:
-            container[key] = item
-    return container

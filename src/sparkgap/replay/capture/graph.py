@@ -11,8 +11,8 @@ from sparkgap.core.torch_private import storage_id
 from sparkgap.core.trees import tensors_in
 from sparkgap.engines.base import HostRoundTrip, ReplayEngine
 from sparkgap.replay.capture import dynamo, nodes, numbers, positions
+from sparkgap.replay.capture.calls import Chosen
 from sparkgap.replay.capture.dynamo import example, node_location
-from sparkgap.replay.capture.effects import Chosen
 from sparkgap.replay.capture.selections.rewriting import require_fixed_shapes
 from sparkgap.report.record import Unreplayable
 

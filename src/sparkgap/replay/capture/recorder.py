@@ -8,10 +8,10 @@ from typing import Any
 from torch import Tensor, fx
 
 from sparkgap.engines.base import ReplayEngine
-from sparkgap.replay.capture import effects, shapes
+from sparkgap.replay.capture import shapes
+from sparkgap.replay.capture.calls import Call, take_calls
 from sparkgap.replay.capture.dynamo import reasons
 from sparkgap.replay.capture.dynamo.method import MISS, GuardedMethod
-from sparkgap.replay.capture.effects import Call
 from sparkgap.replay.capture.graph import StepGraph
 from sparkgap.replay.capture.policy import Policy
 from sparkgap.report.record import Unreplayable
@@ -87,7 +87,7 @@ class Recorder:
             else:
                 variants.streak = 0
         finally:
-            self._recording, self._batch, recording.calls = Recording(), [], effects.take()
+            self._recording, self._batch, recording.calls = Recording(), [], take_calls()
         return recording
 
     def release(self) -> None:

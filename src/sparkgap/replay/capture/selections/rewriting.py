@@ -9,8 +9,8 @@ from torch import Tensor, fx
 
 from sparkgap.core.trees import map_tensors, tensors_in
 from sparkgap.replay.capture import dynamo
+from sparkgap.replay.capture.calls import Chosen
 from sparkgap.replay.capture.dynamo import example, masking, unknowns
-from sparkgap.replay.capture.effects import Chosen
 from sparkgap.replay.capture.selections import rows, rules
 from sparkgap.replay.capture.selections.rules import Change, is_selected
 
