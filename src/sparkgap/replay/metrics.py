@@ -14,9 +14,8 @@ from torchmetrics import Metric, MetricCollection
 from sparkgap.core.trees import map_tensors, tensors_in
 from sparkgap.engines.base import ReplayEngine
 from sparkgap.replay.capture.calls import Call
+from sparkgap.replay.capture.metric_functions import MAX_ELEMENTS, is_metric_function
 
-MAX_ELEMENTS = 2**20
-"""Larger inputs, such as a language model's logits, are reduced on the device instead of being fetched."""
 _CATCH_UP = "_sparkgap_catch_up"
 
 
@@ -38,7 +37,7 @@ class HostMetrics:
     def takes(self, call: Call) -> bool:
         owner = call.owner
         if not is_metric(owner):
-            return False
+            return is_metric_function(owner)
         if id(owner) not in self._verdicts:
             size = sum(tensor.numel() for tensor in tensors_in((call.args, call.kwargs)))
             self._verdicts[id(owner)] = owner, self._may_move and size <= MAX_ELEMENTS and _is_plain(owner)

@@ -17,6 +17,7 @@ from sparkgap.core import trees
 
 GROWING = (list, deque)
 """A step can append to these without a look at them."""
+LATER_REMEDY = "A replayed step can log it, return it or append it; for a loss, use torch's own functions."
 COLUMN = "a column of scalars"
 _OPERATORS = ("add", "sub", "mul", "truediv", "pow", "neg", "iadd", "isub", "imul", "itruediv")
 ARITHMETIC: dict[str, Any] = {
@@ -61,6 +62,9 @@ class Later:
 
     def mean(self) -> "Later":
         return call_later("mean", torch, self)
+
+    def item(self) -> "Later":
+        return call_later("item", ON_READS, self)
 
 
 class Read:

@@ -2,11 +2,13 @@
 
 import logging
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 from torchmetrics import Metric, MetricCollection
 
 from sparkgap.replay.capture import effects
+from sparkgap.replay.capture.metric_functions import MetricFunctions
 from sparkgap.report.record import Unreplayable
 
 StandIn = Callable[..., Any]
@@ -18,6 +20,10 @@ _METRIC_CACHES = ("_forward_cache", "_computed", "_update_count", "update_count"
 
 class Policy:
     """Dynamo asks at each attribute and call that it traces. Either method may raise Unreplayable."""
+
+    @cached_property
+    def metric_functions(self) -> MetricFunctions:
+        return MetricFunctions()
 
     def attribute(self, owner: Any, name: str) -> StandIn | None:
         """`owner` is the class `torch.Tensor` for any tensor."""

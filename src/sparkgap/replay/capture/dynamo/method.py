@@ -20,13 +20,13 @@ from torch._dynamo import convert_frame
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
-from torch._dynamo.variables import ConstantVariable, LambdaVariable, UserFunctionVariable
+from torch._dynamo.variables import ConstantVariable, LambdaVariable, TensorVariable, UserFunctionVariable
 from torch._dynamo.variables.base import AttributeMutationNew, VariableTracker
 from torch._guards import TracingContext
 from torch.nn.modules import module as _modules
 
 from sparkgap.core.torch_private import storage_id
-from sparkgap.replay.capture import effects
+from sparkgap.replay.capture import effects, metric_functions
 from sparkgap.replay.capture.dynamo import (
     arrays,
     attributes,
@@ -38,6 +38,7 @@ from sparkgap.replay.capture.dynamo import (
     results,
     rewrites,
     settings,
+    unknowns,
 )
 from sparkgap.replay.capture.dynamo.settings import user_line, value_of
 from sparkgap.replay.capture.policy import Policy, StandIn
@@ -92,6 +93,9 @@ class GuardedMethod:
 
     def compile_and_run(self, owner: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Add a variant for the present state and call it. Raises Unreplayable before the method has any effect."""
+        return self._policy.metric_functions.until_captured(lambda: self._attempt(owner, name, args, kwargs))
+
+    def _attempt(self, owner: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         try:
             self._interception = _Interception(self._policy)
             with (
@@ -165,6 +169,12 @@ class _Interception:
             if settings.counts_list(tx, callee, args):
                 return None
             stand_in = _located(self._policy.call, value_of(callee))
+            if _is_small_metric(tx, callee, [*args, *kwargs.values()]):
+                functions, line = self._policy.metric_functions, user_line(TracingContext.extract_stack())
+                if not functions.is_put_off(line):
+                    with functions.tracing(line):
+                        return stock_call(tx, callee, args, kwargs)
+                stand_in = effects.call_later
             if stand_in is None:
                 return stock_call(tx, callee, args, kwargs)
             tx.push(self._inline(tx, stand_in, callee, "__call__", args, kwargs))
@@ -233,10 +243,18 @@ def _located(question: Callable[..., StandIn | None], *args: Any) -> StandIn | N
         raise
 
 
+def _is_small_metric(tx: Any, callee: Any, args: Sequence[Any]) -> bool:
+    if not metric_functions.is_metric_function(value_of(callee)):
+        return False
+    tensors = [example(each.as_proxy().node) for each in args if isinstance(each.realize(), TensorVariable)]
+    is_outermost = not tx.f_code.co_filename.startswith(metric_functions.FOLDER)
+    return is_outermost and sum(map(unknowns.most_elements, tensors)) <= metric_functions.MAX_ELEMENTS
+
+
 def _refuse_later(variable: Any) -> None:
     reads.refuse_if_read(variable)
     if results.is_later(variable):
-        raise Unreplayable("stores the result of a metric", remedy=reasons.LATER_REMEDY)
+        raise Unreplayable("stores the result of a metric", remedy=effects.LATER_REMEDY)
 
 
 def _refuse_reading_weights(module: fx.GraphModule, before_update: set[fx.Node]) -> None:

@@ -2,12 +2,12 @@
 
 import re
 
+from sparkgap.replay.capture.effects import LATER_REMEDY
 from sparkgap.report.record import Unreplayable
 
 HOOKS_OF = "the hooks of "
 SHAPE_FROM_DATA = ("makes a tensor whose shape depends on data", "Use a mask of fixed shape.")
 _READ_REMEDY = "Keep the value as a tensor; self.log takes tensors."
-LATER_REMEDY = "A replayed step can log it, return it or append it; for a loss, use torchmetrics.functional."
 LASTING_CHANGE = "Unsafe side effect"
 _KNOWN = (
     (

@@ -17,7 +17,7 @@ from sparkgap.replay.capture import effects
 from sparkgap.replay.capture.dynamo import reasons
 from sparkgap.replay.capture.dynamo.settings import checking_comparisons, user_line, value_of
 
-_ATTRIBUTES = ("detach", "mean")
+_ATTRIBUTES = ("detach", "mean", "item")
 _FUNCTIONS = (dict, setattr, operator.getitem, operator.setitem, operator.mul, operator.is_, operator.is_not)
 """With those attributes, all that a step may apply to one."""
 

@@ -36,6 +36,12 @@ def multiple_of_count(number: Any) -> int | None:
     return int(factor) if rest.is_Symbol else None
 
 
+def most_elements(tensor: Tensor) -> float:
+    """A selection has at most those of the tensor that it is taken from."""
+    count: Any = tensor.numel()
+    return count if isinstance(count, int) else float(count.node.shape_env.bound_sympy(count.node.expr).upper)
+
+
 def is_about_sizes(node: fx.Node) -> bool:
     """Whether a node computes a size, or checks one. Dynamo adds such checks for a size that depends on data."""
     checks = (torch.ops.aten._assert_scalar.default, torch._check_is_size)
