@@ -464,8 +464,9 @@ class BooleanMask(Net):
 @cut("print")
 class Prints(Net):
     def training_step(self, batch, batch_idx):
-        print("batch", batch_idx)  # here
-        return self.loss(batch)
+        loss = self.loss(batch)
+        print("batch", batch_idx, loss)  # here
+        return loss
 
 
 @cut("which keeps changing")

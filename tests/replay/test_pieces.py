@@ -436,7 +436,11 @@ def test_breaks_at_random_places_change_nothing(seed, tmp_path):
     lines = rng.choices(STATEMENTS, k=14)
     for _ in range(3):
         lines.insert(rng.randrange(len(lines) + 1), rng.choice(BREAKS))
-    lines = ["x = y = self.net[0](batch[0]); z = 1; print(end='')", *lines, "return F.cross_entropy(x + y, batch[1])"]
+    lines = [
+        "x = y = self.net[0](batch[0]); z = 1; torch._dynamo.graph_break()",
+        *lines,
+        "return F.cross_entropy(x + y, batch[1])",
+    ]
     names = dict(globals())
     exec(
         compile("\n    ".join(["def step(self, batch, batch_idx):", *lines]), str(tmp_path / "step.py"), "exec"), names

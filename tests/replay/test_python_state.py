@@ -1,7 +1,9 @@
 """Python values and objects that Dynamo alone would get wrong. On either path they are as on the CPU."""
 
 import random
-from collections import OrderedDict, deque, namedtuple
+from collections import OrderedDict, defaultdict, deque, namedtuple
+from enum import Enum
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -93,6 +95,56 @@ def swapped(self, turn):
 )
 def test_state_changes_as_in_python(change, callbacks):
     matches_cpu(type("Changing", (Stateful,), {"change": change}), callbacks=callbacks)
+
+
+class Stage(str, Enum):
+    train = "train"
+
+
+KEYS = {
+    "NumPy's": (2, lambda: np.int64(1) * 2),
+    "a path": (Path("a"), lambda: Path("a")),
+    "a named tuple": ((1, 2), lambda: Pair(1, 2)),
+    "a member": ("train", lambda: Stage.train),
+    "a truth value": (1, lambda: True),
+}
+
+
+@pytest.mark.parametrize("name", KEYS)
+def test_an_equal_key_is_found(name):
+    stored, make = KEYS[name]
+    table, key = {stored: "found"}, make()
+    model = type("Looking", (Stateful,), {"change": lambda self, turn: [table.get(key), key in {stored}]})
+    assert matches_cpu(model, max_steps=1).module.seen[0] == ["found", True]
+
+
+def test_appending_to_the_lists_of_a_dictionary_compiles_nothing_more():
+    class Collecting(Net):
+        def on_train_start(self):
+            self.seen = [defaultdict(list), {}]
+
+        def training_step(self, batch, batch_idx):
+            loss = self.loss(batch)
+            self.seen[0]["loss"].append(loss.detach())
+            if "labels" not in self.seen[1]:
+                self.seen[1]["labels"] = []
+            self.seen[1]["labels"].append(batch[1])
+            return loss
+
+        def on_train_batch_end(self, output, batch, batch_idx):
+            if batch_idx == 6:
+                self.seen[0].clear()
+                self.seen[1].clear()
+
+    assert matches_cpu(Collecting).steps == (12, 0)
+
+
+def test_a_module_may_be_moved_to_where_it_is():
+    class Moving(Stateful):
+        def change(self, turn):
+            self.net.to(self.device).float()
+
+    assert matches_cpu(Moving).steps == (5, 0) or torch.__version__ < "2.11"
 
 
 @PATHS

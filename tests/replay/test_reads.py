@@ -75,6 +75,7 @@ def handed_on(self, loss, hits, labels):
     labels.zero_()
     LOGGER.debug("%.3f", loss.item())
     numbers = [each for each in (loss.item(), labels.sum().item(), loss) if isinstance(each, (float, int))]
+    self.seen.append(f"{[hits.sum().item()]}")
     return {"rounded": round(loss.item(), 2), "sum": sum(numbers), "is": numbers[0] is None}
 
 
@@ -129,8 +130,7 @@ BREAKS = {
     "counted": lambda self, loss, hits, labels: [0, 0].count((labels * 0).sum().item()),
     "any": lambda self, loss, hits, labels: any([(labels * 0).sum().item()]),
     "truth": lambda self, loss, hits, labels: (labels >= 0).all().item() is True,
-    "text": lambda self, loss, hits, labels: f"{loss.item():.1f}",
-    "text of a list": lambda self, loss, hits, labels: f"{[labels[0].item()]}",
+    "text of a list": lambda self, loss, hits, labels: f"{labels.tolist()}",
     "tensor": lambda self, loss, hits, labels: loss.detach() * loss.item(),
     "is a tensor": lambda self, loss, hits, labels: torch.is_tensor(labels.cpu()),
     "attribute": lambda self, loss, hits, labels: hasattr(loss.item(), "is_integer"),
@@ -161,6 +161,8 @@ def matching(result):
 QUESTIONS = {
     **{each.__name__: each for each in (forgiving, matching)},
     "none": lambda result: dict(mean=2 * result["mean"].detach(), is_none=result is None),  # noqa: C408
+    "arithmetic": lambda result: [(1 - result["mean"] + result["mean"].item()) / 2 - 1, f"{result['mean']:.2f}"],
+    "with a tensor": lambda result: result["mean"] + torch.ones(()),
     "isinstance": lambda result: isinstance(result, dict),
     "is_tensor": lambda result: torch.is_tensor(result["mean"]),
     "type": lambda result: type(result["mean"]) is torch.Tensor,
@@ -180,7 +182,7 @@ def test_a_question_about_a_metrics_result_is_a_break(name):
         def use(self, loss, hits, labels):
             return QUESTIONS[name](self.metrics(loss.detach()))
 
-    assert matches_cpu(Asking, max_steps=2).steps == ((2, 0) if name == "none" else (0, 2))
+    assert matches_cpu(Asking, max_steps=2).steps == ((2, 0) if name in ("none", "arithmetic") else (0, 2))
 
 
 def test_the_cause_is_the_read_that_is_used():

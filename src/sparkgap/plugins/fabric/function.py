@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from sparkgap.core.trees import leaves
 from sparkgap.replay.capture import effects
-from sparkgap.replay.capture.calls import Call, is_on_result, log_column
+from sparkgap.replay.capture.calls import Call, is_on_result, keeps_or_shows, log_column
 from sparkgap.replay.capture.policy import Policy, StandIn
 from sparkgap.replay.capture.recorder import Recording
 from sparkgap.replay.metrics import is_metric
@@ -82,6 +82,7 @@ class LoopPolicy(Policy):
     def check(self, was_read: Callable[[Any], bool], assigned: set[str]) -> None:
         groups = [group for optimizer in self._optimizers.values() for group in optimizer.param_groups]
         self._optimizers.clear()
+        super().check(was_read, assigned)
         if any(map(was_read, groups)):
             raise Unreplayable("uses an optimizer's parameter groups", remedy=_OUTSIDE)
         if "grad" in assigned:
@@ -126,7 +127,7 @@ class FunctionStep(Step):
 
     def _is_aside(self, call: Call) -> bool:
         """Whether a call cannot tell if the update has been made."""
-        return self._runs_on_host(call) or is_on_result(call) or type(call.owner) in effects.GROWING
+        return self._runs_on_host(call) or is_on_result(call) or keeps_or_shows(call)
 
     def _intent(self, recording: Recording) -> Intent:
         calls = recording.calls

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from itertools import filterfalse
 from numbers import Number
 from typing import Any, Self
 
@@ -11,7 +12,7 @@ from torchmetrics import Metric, MetricCollection
 
 from sparkgap.core.trees import leaves
 from sparkgap.replay.capture import effects
-from sparkgap.replay.capture.calls import Call, is_on_result
+from sparkgap.replay.capture.calls import Call, is_on_result, keeps_or_shows
 from sparkgap.replay.capture.policy import Policy, StandIn
 from sparkgap.replay.capture.recorder import Recording
 from sparkgap.replay.programs import Outcome
@@ -35,6 +36,8 @@ class _ModulePolicy(Policy):
         # The user's own `log` belongs to the step, so it must run in place.
         if owner is self._module and name in _LOGGING and _has_stock(owner, "log") and _has_stock(owner, name):
             return effects.log_later
+        if owner is self._module and name == "print" and _has_stock(owner, name):
+            return effects.print_later
         if isinstance(owner, Trainer) and name in ("callback_metrics", "logged_metrics", "progress_bar_metrics"):
             raise Unreplayable(
                 "reads values that self.log has stored", remedy="Read them in a hook such as on_train_batch_start."
@@ -75,15 +78,15 @@ class ModuleStep(Step):
     def _perform_or_postpone(self, recording: Recording, loss: Tensor | None) -> None:
         """Waiting for values now would leave the host idle while the device works."""
         self._late_log.flush()  # The step before is logged while the device works on this one.
-        appends = [call for call in recording.calls if type(call.owner) in effects.GROWING]
-        others = [call for call in recording.calls if type(call.owner) not in effects.GROWING]
+        at_once = list(filter(keeps_or_shows, recording.calls))
+        others = list(filterfalse(keeps_or_shows, recording.calls)) if at_once else recording.calls
         has_results = any(call.result is not None for call in others)
-        kept = leaves((recording.result, [call.args for call in appends])) if has_results else ()
+        kept = leaves((recording.result, [(c.args, c.kwargs) for c in at_once])) if has_results else ()
         if not others or not all(map(self._can_wait, others)) or any(type(each) in effects.RESULTS for each in kept):
             self._perform(recording)
             return
-        for call in appends:
-            call.make()
+        if at_once:
+            self._perform(Recording(calls=at_once))
         self._late_log.postpone(self._for_later(others, loss, self._late_log.flush))
 
     def _can_wait(self, call: Call) -> bool:

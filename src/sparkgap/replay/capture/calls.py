@@ -1,5 +1,6 @@
 """Make the calls that a step has put off, once its program is launched."""
 
+import logging
 import operator
 from collections.abc import Callable, Sequence
 from itertools import islice
@@ -50,6 +51,13 @@ def _unhold(leaf: Any) -> Any:
 def is_on_result(call: Call) -> bool:
     """Whether it is one of the operations of `Later` or `Read`."""
     return call.owner is operator or call.owner is torch or call.owner is effects.ON_READS
+
+
+def keeps_or_shows(call: Call) -> bool:
+    """Whether it only appends, prints or warns, so that its place among calls of other kinds does not matter."""
+    owner = call.owner
+    is_text = owner is print or owner is effects.warn_at or call.name == "print" or isinstance(owner, logging.Logger)
+    return is_text or type(owner) in effects.GROWING
 
 
 def make_all(

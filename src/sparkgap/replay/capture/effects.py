@@ -5,7 +5,10 @@ Dynamo traces the `*_later` functions in place of the calls that a `Policy` name
 
 import math
 import operator
+import sys
+import warnings
 from collections import deque
+from collections.abc import Sequence
 from types import GeneratorType, SimpleNamespace
 from typing import Any, NoReturn
 
@@ -28,7 +31,7 @@ ARITHMETIC: dict[str, Any] = {
 """What a step can do with a number that it has read from a tensor."""
 ON_COPIES = ("item", "tolist", "cpu", "numpy", "detach", "clone")
 """The methods that it can call on a tensor that it has copied to the host."""
-ON_READS = SimpleNamespace(**ARITHMETIC, **{name: operator.methodcaller(name) for name in ON_COPIES})
+ON_READS = SimpleNamespace(format=str.format, **ARITHMETIC, **{name: operator.methodcaller(name) for name in ON_COPIES})
 _pending: list[tuple[Any, ...]] = []
 _columns: list[tuple[Any, list[Tensor]]] = []
 
@@ -39,7 +42,7 @@ def refuse(use: str) -> NoReturn:
 
 
 class Later:
-    """What a call that was put off will return. It can be logged, appended or returned, but not computed with."""
+    """What a call that was put off will return. It can be logged, appended or returned, but not meet a tensor."""
 
     value: Any
 
@@ -52,10 +55,22 @@ class Later:
     def __getitem__(self, key: Any) -> "Later":
         return call_later("getitem", operator, self, key)
 
-    def __mul__(self, factor: float) -> "Later":
-        return call_later("mul", operator, self, factor)
+    def __mul__(self, other: Any) -> "Later":
+        return _compute_later("mul", self, other)
 
-    __rmul__ = __mul__
+    def __add__(self, other: Any) -> "Later":
+        return _compute_later("add", self, other)
+
+    def __sub__(self, other: Any) -> "Later":
+        return _compute_later("sub", self, other)
+
+    def __rsub__(self, other: Any) -> "Later":
+        return _compute_later("sub", other, self)
+
+    def __truediv__(self, other: Any) -> "Later":
+        return _compute_later("truediv", self, other)
+
+    __rmul__, __radd__ = __mul__, __add__
 
     def detach(self) -> "Later":
         return self
@@ -81,6 +96,12 @@ def call_later(name: str, owner: Any, /, *args: Any, **kwargs: Any) -> Later:
     result = Later()
     _pending.append((owner, name, _snapshot(args), _snapshot(kwargs), result))
     return result
+
+
+def _compute_later(name: str, left: Any, right: Any) -> Later:
+    if not isinstance(left, (Later, int, float)) or not isinstance(right, (Later, int, float)):
+        refuse("a result that comes later")
+    return call_later(name, operator, left, right)
 
 
 def tell_later(name: str, owner: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -112,6 +133,33 @@ def read_later(name: str, first: Any, *others: Any) -> Read:
     result = Read()
     _pending.append((ON_READS, name, (_copy(first) if isinstance(first, Tensor) else first, *others), {}, result))
     return result
+
+
+def format_later(template: str, /, *args: Any, **kwargs: Any) -> Read:
+    for leaf in trees.leaves((args, kwargs)):
+        if isinstance(leaf, Tensor) and leaf.requires_grad and leaf.dim():  # Its text names its place in the graph.
+            refuse(".numpy()")
+    result = Read()
+    _pending.append((ON_READS, "format", (template, *_snapshot(args)), _snapshot(kwargs), result))
+    return result
+
+
+def print_later(name: str, owner: Any, /, *args: Any, **kwargs: Any) -> None:
+    for leaf in trees.leaves(args):
+        if isinstance(leaf, Tensor) and leaf.requires_grad:
+            refuse("builtin operator `print`")
+    _pending.append((owner, name, _snapshot(args), kwargs, None))
+
+
+def warn_later(stack: Sequence[tuple[str, int, str]], message: Any, category: Any = None, stacklevel: int = 1) -> None:
+    _pending.append(
+        (warn_at, "__call__", (message, category, *stack[min(max(stacklevel, 1), len(stack)) - 1]), {}, None)
+    )
+
+
+def warn_at(message: Any, category: Any, file: str, line: int, module: str) -> None:
+    shown = vars(sys.modules[module]).setdefault("__warningregistry__", {}) if module in sys.modules else None
+    warnings.warn_explicit(message, category or UserWarning, file, line, module, shown)
 
 
 def assign_later(name: str, owner: Any, value: Read) -> None:

@@ -43,7 +43,11 @@ class Policy:
 
     def call(self, callee: Any) -> StandIn | None:
         """The stand-in is given the name `__call__`."""
+        if callee is print:
+            return effects.print_later
         return effects.call_later if isinstance(callee, Metric | MetricCollection) else None
 
     def check(self, was_read: Callable[[Any], bool], assigned: set[str]) -> None:
         """A last look at a traced step: which lists and dictionaries it touched, and which attributes it set."""
+        if "stdout" in assigned:
+            raise Unreplayable("redirects what is printed")

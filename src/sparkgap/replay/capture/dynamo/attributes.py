@@ -1,23 +1,18 @@
 """Patches that have Dynamo capture changes of a tensor's `data` and `requires_grad`."""
 
-import dis
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
 from torch import fx
 from torch._dynamo.output_graph import OutputGraph
-from torch._dynamo.symbolic_convert import (
-    InliningGeneratorInstructionTranslator,
-    InliningInstructionTranslator,
-    InstructionTranslator,
-    InstructionTranslatorBase,
-)
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import ConstantVariable, TensorVariable
 
 from sparkgap.replay.capture import nodes
 from sparkgap.replay.capture.dynamo import EXAMPLE, example
+from sparkgap.replay.capture.dynamo.settings import handling
 
 
 @contextmanager
@@ -45,6 +40,9 @@ def assigning_data() -> Iterator[None]:
             if type(value) is type(tensor) is TensorVariable:
                 proxies = tensor.as_proxy(), value.as_proxy()
                 old, new = (proxy.node.meta[EXAMPLE] for proxy in proxies)
+                if old is new:  # As in `module.to(device)`, for a weight that is there.
+                    tx.popn(2)
+                    return None
                 is_alike = (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device)
                 # The update of a weight belongs to the same program, and would go to the old memory.
                 if is_alike and proxies[0].node.op == "placeholder" and not old.requires_grad:
@@ -59,12 +57,8 @@ def assigning_data() -> Iterator[None]:
     with (
         mock.patch.object(TensorVariable, "__init__", make),
         mock.patch.object(OutputGraph, "compile_subgraph", finish),
-        ExitStack() as stack,
+        handling("STORE_ATTR", store),
     ):
-        for kind in (InstructionTranslator, InliningInstructionTranslator, InliningGeneratorInstructionTranslator):
-            table = list(kind.dispatch_table)
-            table[dis.opmap["STORE_ATTR"]] = store
-            stack.enter_context(mock.patch.object(kind, "dispatch_table", table))
         yield
 
 

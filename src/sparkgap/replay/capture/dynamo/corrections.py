@@ -1,19 +1,24 @@
-"""Numbers that change, which Dynamo would format or round otherwise than Python does."""
+"""Texts and numbers that change, which Dynamo would format, compare or round otherwise than Python does."""
 
+import inspect
+import logging
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from unittest import mock
 
-from torch._dynamo.symbolic_convert import InstructionTranslatorBase
-from torch._dynamo.variables import BuiltinVariable, ConstantVariable, SymNodeVariable
+from torch._dynamo.exc import Unsupported
+from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
+from torch._dynamo.variables import BuiltinVariable, ConstantVariable, SymNodeVariable, TensorVariable
+from torch._dynamo.variables.misc import StringFormatVariable
 
 from sparkgap.replay.capture.dynamo import object_of
 
 
 @contextmanager
 def correcting() -> Iterator[None]:
-    with _formatting_numbers(), _rounding_integers():
+    with _formatting_numbers(), _keeping_texts(), _rounding_integers():
         yield
 
 
@@ -23,7 +28,10 @@ def _formatting_numbers() -> AbstractContextManager[Any]:
 
     def format_value(tx: Any, spec: Any, flags: int) -> None:
         number = tx.stack[-1]
-        if isinstance(number, SymNodeVariable) and number.python_type() is float and not flags & 3:
+        stays_open = isinstance(number, SymNodeVariable) and (
+            number.python_type() is float or any(map(_shows, tx.stack))
+        )
+        if stays_open and not flags & 3:
             text = ConstantVariable.create(f"{{:{spec.as_python_constant()}}}")
             return tx.call_function(BuiltinVariable(str.format), [text, tx.pop()], {})
         if isinstance(number, SymNodeVariable):  # An integer is often part of a key, which has to be a constant.
@@ -31,6 +39,37 @@ def _formatting_numbers() -> AbstractContextManager[Any]:
         return stock(tx, spec, flags)
 
     return mock.patch.object(InstructionTranslatorBase, "_format_value", format_value)
+
+
+def _shows(callee: Any) -> bool:
+    """Whether this prints, logs or warns. A look at a value that Dynamo has not used would guard it."""
+    if callee.is_realized():
+        function, owner, name = object_of(callee), *map(vars(callee.realize()).get, ("obj", "name"))
+        owner = owner and object_of(owner)
+    else:
+        function, owner, name = callee.peek_value(), getattr(callee.peek_value(), "__self__", None), None
+    names = (name, function.__name__ if inspect.isroutine(function) else None)
+    return function is warnings.warn or "print" in names or isinstance(owner, logging.Logger)
+
+
+def _keeping_texts() -> AbstractContextManager[Any]:
+    """Dynamo formats a text after the graph, when its tensors may have changed. Until then it equals no other."""
+    stock = StringFormatVariable.__init__
+
+    def make(variable: Any, template: str, args: Any, kwargs: Any, **options: Any) -> None:
+        stock(variable, template, list(map(_as_it_is, args)), {k: _as_it_is(v) for k, v in kwargs.items()}, **options)
+
+    def refuse(*_: Any, **__: Any) -> None:
+        raise Unsupported("a look at a text that changes")
+
+    methods = {"__init__": make, "python_type": lambda _: str, "hash_impl": refuse, "call_method": refuse}
+    return mock.patch.multiple(StringFormatVariable, create=True, **methods)
+
+
+def _as_it_is(value: Any) -> Any:
+    if type(value.realize()) is not TensorVariable:
+        return value
+    return value.call_method(InstructionTranslator.current_tx(), "clone", [], {})
 
 
 def _rounding_integers() -> AbstractContextManager[Any]:

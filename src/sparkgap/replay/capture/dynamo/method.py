@@ -38,6 +38,7 @@ from sparkgap.replay.capture.dynamo import (
     results,
     rewrites,
     settings,
+    texts,
     unknowns,
 )
 from sparkgap.replay.capture.dynamo.settings import user_line, value_of
@@ -105,6 +106,7 @@ class GuardedMethod:
                 masking.following_selections(),
                 reads.putting_off(),
                 results.hiding(),
+                texts.putting_off(),
                 self._interception.installed(),
             ):
                 result = self._compile(owner, name, args, kwargs)
@@ -163,7 +165,10 @@ class _Interception:
             if stand_in is None:
                 return stock_load(tx, attribute)
             tx.pop()
-            tx.push(LambdaVariable(lambda *args, **kwargs: self._inline(tx, stand_in, owner, name, args, kwargs)))
+            method = LambdaVariable(lambda *args, **kwargs: self._inline(tx, stand_in, owner, name, args, kwargs))
+            if stand_in is not effects.store_later:
+                vars(method).update(obj=owner, name=name)  # As Dynamo's own methods say whose they are.
+            tx.push(method)
 
         def call(tx: Any, callee: Any, args: Any, kwargs: Any) -> None:
             if settings.counts_list(tx, callee, args):

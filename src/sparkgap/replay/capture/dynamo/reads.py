@@ -35,8 +35,8 @@ from sparkgap.replay.capture.dynamo.settings import checking_comparisons, user_l
 from sparkgap.report.record import Unreplayable
 
 _METHODS = ("item", "tolist", "cpu")
-_BLIND: tuple[Any, ...] = (isinstance, callable, type, setattr, operator.is_, operator.is_not)
-"""These do not look at a value."""
+_BLIND: tuple[Any, ...] = (isinstance, callable, type, setattr, operator.is_, operator.is_not, str.format)
+"""These do not look at a value, or not yet."""
 
 
 class _Read(VariableTracker):
@@ -66,15 +66,27 @@ def put_off_stores() -> None:
     """Call this at the end of a step. An attribute that is to hold a value that was read gets it once there is one."""
 
 
+def is_read(variable: Any) -> bool:
+    return type(variable) is _Read
+
+
 def refuse_if_read(variable: Any) -> None:
-    if type(variable) is _Read:
+    if is_read(variable):
         variable.refuse()
+
+
+def text(tx: Any, template: str, args: Sequence[Any], kwargs: dict[str, Any]) -> VariableTracker:
+    """What `template.format` will give."""
+    cause = next((each.cause for each in args if is_read(each)), reasons.of("Tensor.item()", _line()))
+    if _may_catch(tx):
+        raise cause.fresh()
+    return _Read(_inline(tx, effects.format_later, ConstantVariable.create(template), *args, **kwargs), str, cause)
 
 
 @contextmanager
 def putting_off() -> Iterator[None]:
     stock_load, stock_call = InstructionTranslatorBase._load_attr, InstructionTranslatorBase.call_function
-    stock_builtin, stock_format = BuiltinVariable.call_function, StringFormatVariable.__init__
+    stock_builtin = BuiltinVariable.call_function
 
     def load(tx: Any, attribute: Any) -> None:
         owner, name = tx.stack[-1], getattr(attribute, "argval", attribute)
@@ -102,16 +114,11 @@ def putting_off() -> Iterator[None]:
         result = _computed(tx, variable.fn, args, kwargs)
         return stock_builtin(variable, tx, args, kwargs) if result is None else result
 
-    def format_later(variable: Any, *args: Any, **kwargs: Any) -> None:
-        VariableTracker.visit(refuse_if_read, [*args, *kwargs.values()])
-        stock_format(variable, *args, **kwargs)
-
     with (
         mock.patch.object(InstructionTranslatorBase, "_load_attr", load),
         mock.patch.object(InstructionTranslatorBase, "call_function", call),
         mock.patch.object(BuiltinVariable, "call_function", builtin),
         checking_comparisons(refuse_if_read),
-        mock.patch.object(StringFormatVariable, "__init__", format_later),
     ):
         yield
 
@@ -156,10 +163,13 @@ def _computed(tx: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any
     if read is None or any(function is each for each in _BLIND):
         return None
     operands = [each.realize() for each in args]
-    is_plain = all(isinstance(each, _Read | ConstantVariable | SymNodeVariable) for each in operands)
+    is_plain = all(
+        isinstance(each, _Read | ConstantVariable | SymNodeVariable | StringFormatVariable) for each in operands
+    )
     kinds: list[Any] = [each.python_type() for each in operands] if is_plain else [object]
     name = next((name for name, each in effects.ARITHMETIC.items() if each is function), None)
-    if kwargs or not name or not set(kinds) <= {int, float} or _may_catch(tx):
+    joins_texts = set(kinds) == {str} and name in ("add", "iadd")
+    if kwargs or not name or not (joins_texts or set(kinds) <= {int, float}) or _may_catch(tx):
         read.refuse()
     # With these, the values decide the type.
     if (function in (min, max) and len(set(kinds)) > 1) or (function is operator.pow and float not in kinds):
@@ -185,8 +195,8 @@ def _store_later(tx: Any) -> Any:
     return ConstantVariable.create(None)
 
 
-def _inline(tx: Any, function: Any, *args: Any) -> Any:
-    return UserFunctionVariable(function).call_function(tx, list(args), {})
+def _inline(tx: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return UserFunctionVariable(function).call_function(tx, list(args), kwargs)
 
 
 def _line() -> str | None:

@@ -25,7 +25,13 @@ _KNOWN = (
         "Use torch.where, or a mask.",
     ),
     (r"[Dd]ynamic shape operator", *SHAPE_FROM_DATA),
-    (r"builtin operator `print`", "calls print()", "Print from a hook such as on_train_batch_end."),
+    (
+        r"builtin operator `print`",
+        "calls print()",
+        "Print detached tensors, or from a hook such as on_train_batch_end.",
+    ),
+    (r"a look at a text that changes", "uses a text that it has made of a tensor or a changing number", ""),
+    (r"a key that Dynamo cannot compare", "looks for a key that is no plain string or number", "Use such keys."),
     (r"Observed exception", "raises an exception when it is read ahead of being run", ""),
     (
         r"Random\.\w+|RandomState",

@@ -18,7 +18,10 @@ from sparkgap.replay.capture.dynamo import reasons
 from sparkgap.replay.capture.dynamo.settings import checking_comparisons, user_line, value_of
 
 _ATTRIBUTES = ("detach", "mean", "item")
-_FUNCTIONS = (dict, setattr, operator.getitem, operator.setitem, operator.mul, operator.is_, operator.is_not)
+_FUNCTIONS = (
+    *(dict, setattr, str.format, operator.getitem, operator.setitem, operator.is_, operator.is_not),
+    *(operator.add, operator.sub, operator.mul, operator.truediv),
+)
 """With those attributes, all that a step may apply to one."""
 
 

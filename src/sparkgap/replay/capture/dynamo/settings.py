@@ -1,5 +1,6 @@
 """How Dynamo is set up for a compile, be it of a whole step or of a frame."""
 
+import dis
 import functools
 import logging
 import os
@@ -13,7 +14,12 @@ import torch
 import torch._dynamo
 from torch._dynamo import guards
 from torch._dynamo.output_graph import OutputGraph
-from torch._dynamo.symbolic_convert import compare_op_handlers
+from torch._dynamo.symbolic_convert import (
+    InliningGeneratorInstructionTranslator,
+    InliningInstructionTranslator,
+    InstructionTranslator,
+    compare_op_handlers,
+)
 from torch._dynamo.variables import ConstantVariable, TensorVariable
 from torch._dynamo.variables.dicts import ConstDictVariable
 from torch._dynamo.variables.functions import WrapperUserFunctionVariable
@@ -28,6 +34,7 @@ from sparkgap.replay.capture.dynamo import (
     arrays,
     corrections,
     hugging_face,
+    keys,
     object_of,
     objects,
     regions,
@@ -101,6 +108,7 @@ def compiling() -> Iterator[None]:
         answers.answering(),
         corrections.correcting(),
         objects.keeping_track(),
+        keys.looking_up(),
         arrays.as_in_numpy(),
         hugging_face.capturing(),
         regions.allowing_restored_attributes(),
@@ -147,6 +155,17 @@ def passing_strings_through() -> Iterator[None]:
         mock.patch.object(BaseListVariable, "is_python_constant", lambda _: False),
         mock.patch.object(ConstDictVariable, "is_python_constant", lambda _: False),
     ):
+        yield
+
+
+@contextmanager
+def handling(instruction: str, handler: Callable[[Any, Any], None]) -> Iterator[None]:
+    """Dynamo binds the handler of each of Python's instructions as it makes a class."""
+    with ExitStack() as stack:
+        for kind in (InstructionTranslator, InliningInstructionTranslator, InliningGeneratorInstructionTranslator):
+            table = list(kind.dispatch_table)
+            table[dis.opmap[instruction]] = handler
+            stack.enter_context(mock.patch.object(kind, "dispatch_table", table))
         yield
 
 
