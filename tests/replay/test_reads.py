@@ -131,7 +131,7 @@ BREAKS = {
     "any": lambda self, loss, hits, labels: any([(labels * 0).sum().item()]),
     "truth": lambda self, loss, hits, labels: (labels >= 0).all().item() is True,
     "text of a list": lambda self, loss, hits, labels: f"{labels.tolist()}",
-    "tensor": lambda self, loss, hits, labels: loss.detach() * loss.item(),
+    "tensor": lambda self, loss, hits, labels: loss.detach() * (loss.item() + 1),
     "is a tensor": lambda self, loss, hits, labels: torch.is_tensor(labels.cpu()),
     "attribute": lambda self, loss, hits, labels: hasattr(loss.item(), "is_integer"),
     "gradient": lambda self, loss, hits, labels: self.seen.append(loss.cpu().requires_grad),

@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from sparkgap.core.torch_private import storage_id
 from sparkgap.core.trees import tensors_in
 from sparkgap.engines.base import HostRoundTrip, ReplayEngine
-from sparkgap.replay.capture import dynamo, nodes, numbers, positions
+from sparkgap.replay.capture import detours, dynamo, nodes, numbers, positions
 from sparkgap.replay.capture.calls import Chosen
 from sparkgap.replay.capture.dynamo import example, node_location
 from sparkgap.replay.capture.selections.rewriting import require_fixed_shapes
@@ -31,6 +31,7 @@ class StepGraph:
         """`batch` holds the positions of the arguments that are part of the batch."""
         require_fixed_shapes(module, engine.device)
         positions.keep_scalars_on_device(module.graph, engine.device)
+        detours.stay_on_device(module.graph, engine.device)
         _refuse_opaque(module)
         split = _Split(module, batch, engine)
         self.bind = fx.GraphModule(module, split.host).forward

@@ -12,13 +12,12 @@ from torch._dynamo import utils
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.variables import NumpyVariable
 
-from sparkgap.core.trees import tensors_in
-from sparkgap.replay.capture.dynamo import count_writes, example, node_location, reasons
+from sparkgap.replay.capture.dynamo import count_writes, example, node_location, reasons, scalars
 
 
 @contextmanager
 def as_in_numpy() -> Iterator[None]:
-    with _without_constant_arrays(), _giving_numpy_scalars():
+    with _without_constant_arrays(), _giving_numpy_scalars(), scalars.as_numbers():
         yield
 
 
@@ -29,10 +28,7 @@ def refuse_unlike_numpy(graph: fx.Graph) -> None:
         if not name.startswith("wrapped_") or not isinstance(result, Tensor):
             continue
         is_element = name == "wrapped_getitem" and not result.dim()
-        is_narrowed = name == "wrapped_truediv" and not any(
-            each.is_floating_point() for each in tensors_in(list(map(example, node.all_input_nodes)))
-        )
-        if (is_element and count_writes([node])) or is_narrowed or name.endswith(("median", "percentile", "quantile")):
+        if (is_element and count_writes([node])) or name.endswith(("median", "percentile", "quantile")):
             raise reasons.of("NumPy", node_location(node))
 
 

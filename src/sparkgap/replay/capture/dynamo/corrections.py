@@ -62,7 +62,12 @@ def _keeping_texts() -> AbstractContextManager[Any]:
     def refuse(*_: Any, **__: Any) -> None:
         raise Unsupported("a look at a text that changes")
 
-    methods = {"__init__": make, "python_type": lambda _: str, "hash_impl": refuse, "call_method": refuse}
+    methods: dict[str, Any] = {
+        "__init__": make,
+        "python_type": lambda _: str,
+        "hash_impl": refuse,
+        "call_method": refuse,
+    }
     return mock.patch.multiple(StringFormatVariable, create=True, **methods)
 
 

@@ -30,11 +30,12 @@ from torch._dynamo.variables.torch import BaseTorchVariable
 from torch._guards import TracingContext
 
 from sparkgap.replay.capture import effects
-from sparkgap.replay.capture.dynamo import answers, example, reasons
+from sparkgap.replay.capture.dynamo import answers, example, reasons, scalars, stand_ins
 from sparkgap.replay.capture.dynamo.settings import checking_comparisons, user_line, value_of
 from sparkgap.report.record import Unreplayable
 
 _METHODS = ("item", "tolist", "cpu")
+_WITH_TENSORS = tuple(getattr(operator, i + name) for name in ("add", "sub", "mul", "truediv") for i in ("", "i"))
 _BLIND: tuple[Any, ...] = (isinstance, callable, type, setattr, operator.is_, operator.is_not, str.format)
 """These do not look at a value, or not yet."""
 
@@ -44,6 +45,8 @@ class _Read(VariableTracker):
         """`like` is the stand-in of the tensor that this is a copy of."""
         super().__init__(**options)
         self.later, self.kind, self.cause, self.like = later, kind, cause, like
+        self.on_device: Any = None
+        """The same number as a 0-d tensor, where that is known."""
 
     def python_type(self) -> type:
         return self.kind
@@ -152,17 +155,23 @@ def _method(tx: Any, owner: Any, name: str, args: Sequence[Any], kwargs: dict[st
         return _Read(later, Tensor, cause, tensor.detach() if name == "detach" else tensor)
     if name == "numpy":
         return _Read(later, np.ndarray, cause, tensor)
-    return _Read(
-        later, list if name == "tolist" and tensor.dim() else float if tensor.is_floating_point() else int, cause
-    )
+    if name == "tolist" and tensor.dim():
+        return _Read(later, list, cause)
+    number = _Read(later, float if tensor.is_floating_point() else int, cause)
+    number.on_device = None if type(owner) is _Read else _inline(tx, stand_ins.number_in, owner)
+    return number
 
 
-def _computed(tx: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> _Read | None:
+def _computed(tx: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """None if the call needs no value that is read."""
     read = next((each for each in (*args, *kwargs.values()) if type(each) is _Read), None)
     if read is None or any(function is each for each in _BLIND):
         return None
     operands = [each.realize() for each in args]
+    if not kwargs and read.on_device is not None and function in _WITH_TENSORS and len(operands) == 2:
+        other = operands[operands[0] is read]
+        if type(other) is TensorVariable and other.device == read.on_device.device and not other.dtype.is_complex:
+            return scalars.beside_tensor(tx, function, [read.on_device if a is read else a for a in operands], other)
     is_plain = all(
         isinstance(each, _Read | ConstantVariable | SymNodeVariable | StringFormatVariable) for each in operands
     )
@@ -176,7 +185,17 @@ def _computed(tx: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any
         read.refuse()
     values = [each.later if type(each) is _Read else each for each in operands]
     later = _inline(tx, effects.read_later, ConstantVariable.create(name), *values)
-    return _Read(later, type(function(*(kind(2) for kind in kinds))), read.cause)
+    result = _Read(later, type(function(*(kind(2) for kind in kinds))), read.cause)
+    result.on_device = read.on_device and _on_device(tx, function, read, [a for a in operands if a is not read])
+    return result
+
+
+def _on_device(tx: Any, function: Any, read: _Read, others: list[Any]) -> Any:
+    """For `float(loss)` and `max(count.item(), 1)`, which the device computes as Python does."""
+    if function is read.kind:
+        return read.on_device
+    is_bound = read.kind is int and len(others) == 1 and type(others[0]) is ConstantVariable
+    return read.on_device.call_method(tx, "clamp_min", others, {}) if function is max and is_bound else None
 
 
 def _may_catch(tx: Any) -> bool:

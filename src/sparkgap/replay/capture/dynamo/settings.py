@@ -39,6 +39,7 @@ from sparkgap.replay.capture.dynamo import (
     objects,
     regions,
     rewrites,
+    synonyms,
 )
 from sparkgap.replay.capture.dynamo.guards import one_for_all_hooks
 from sparkgap.report.record import Unreplayable
@@ -106,6 +107,7 @@ def compiling() -> Iterator[None]:
         warnings.catch_warnings(),
         rewrites.rewriting(),
         answers.answering(),
+        synonyms.respelling(),
         corrections.correcting(),
         objects.keeping_track(),
         keys.looking_up(),

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.optim.lr_scheduler import LRScheduler
 
 _PROFILER = os.path.join("profilers", "pytorch.py")
 _PROFILERS_HOOKS = ("_start_recording_forward", "_stop_recording_forward")
@@ -22,6 +23,8 @@ def for_code(code: CodeType) -> Callable[..., Any] | None:
         return _is_causal
     if code is nn.BatchNorm1d.forward.__code__:
         return _cumulative_batch_norm
+    if code is LRScheduler.get_last_lr.__code__:
+        return _last_rates
     if code.co_name in _PROFILERS_HOOKS and code.co_filename.endswith(_PROFILER):
         return _no_label
     return None
@@ -54,6 +57,16 @@ def _cumulative_batch_norm(caller: Any, norm: Any, input: Tensor) -> Any:
     norm.running_mean.copy_(weight * mean + (1 - weight) * norm.running_mean.to(weight.dtype))
     norm.running_var.copy_(weight * variance + (1 - weight) * norm.running_var.to(weight.dtype))
     return result
+
+
+def _last_rates(caller: Any, scheduler: Any) -> Any:
+    """Dynamo reads no function of `torch.optim`."""
+    return scheduler._last_lr
+
+
+def number_in(tensor: Tensor) -> Tensor:
+    """What `.item()` gives, as a tensor."""
+    return tensor.detach().reshape(()).to(tensor.dtype if tensor.is_floating_point() else torch.int64, copy=True)
 
 
 def _no_label(*_: Any, **__: Any) -> None:

@@ -1,0 +1,81 @@
+"""Calls at which Dynamo would break, err or compile anew for each value, although it can follow another spelling."""
+
+import math
+import operator
+from collections.abc import Iterator, Sized
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch._dynamo.variables import (
+    BuiltinVariable,
+    ConstantVariable,
+    NumpyNdarrayVariable,
+    SymNodeVariable,
+    TensorVariable,
+)
+from torch.utils.data import DataLoader, Dataset
+
+from sparkgap.replay.capture.dynamo import object_of
+
+
+@contextmanager
+def respelling() -> Iterator[None]:
+    stock = InstructionTranslatorBase.call_function
+
+    def call(tx: Any, callee: Any, args: Any, kwargs: Any) -> None:
+        function = object_of(callee)
+        respell = next((respell for known, respell in _RULES if known is function), None)
+        result = respell(tx, args, kwargs) if respell and args else None
+        if result is None:
+            return stock(tx, callee, args, kwargs)
+        tx.push(result)
+
+    with mock.patch.object(InstructionTranslatorBase, "call_function", call):
+        yield
+
+
+def _power(tx: Any, args: Any, kwargs: Any) -> Any:
+    return BuiltinVariable(operator.pow).call_function(tx, list(args), {}) if len(args) == 2 and not kwargs else None
+
+
+def _exponential(tx: Any, args: Any, kwargs: Any) -> Any:
+    """For a number that changes, as in a schedule."""
+    return (
+        _power(tx, [ConstantVariable.create(math.e), *args], kwargs) if isinstance(args[0], SymNodeVariable) else None
+    )
+
+
+def _variable(tx: Any, args: Any, kwargs: Any) -> Any:
+    flags = [*args[1:], *kwargs.values()]
+    is_plain = kwargs.keys() <= {"requires_grad"} and len(flags) < 2 and all(object_of(f) is False for f in flags)
+    return args[0].call_method(tx, "detach", [], {}) if is_plain and type(args[0].realize()) is TensorVariable else None
+
+
+def _length(tx: Any, args: Any, kwargs: Any) -> Any:
+    """Of a loader or a dataset, whose samples Dynamo should not look at. Its guard calls `len` at each step."""
+    data = args[0].realize()
+    value = object_of(data)
+    if len(args) > 1 or kwargs or data.source is None or not isinstance(value, DataLoader | Dataset):
+        return None
+    if not isinstance(getattr(value, "dataset", value), Sized) or not len(value):  # type: ignore[arg-type]
+        return None
+    install_guard(data.source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
+    return ConstantVariable.create(len(value))  # type: ignore[arg-type]
+
+
+def _is_tensor(tx: Any, args: Any, kwargs: Any) -> Any:
+    """Dynamo would say so of NumPy's arrays too."""
+    return ConstantVariable.create(False) if isinstance(args[0], NumpyNdarrayVariable) else None
+
+
+_RULES = (
+    (torch.is_tensor, _is_tensor),
+    (pow, _power),
+    (math.exp, _exponential),
+    (torch.autograd.Variable, _variable),
+    (len, _length),
+)
