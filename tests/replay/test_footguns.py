@@ -443,7 +443,7 @@ class LogsWeightBeforeUpdate(Net):
 class Item(Net):
     def training_step(self, batch, batch_idx):
         loss = self.loss(batch)
-        return loss / loss.item()  # here
+        return loss / (loss.item() + 1)  # here
 
 
 @cut("branches on the value")

@@ -80,7 +80,7 @@ def test_inputs_that_may_be_large_are_not_fetched(monkeypatch, limit, steps):
 def test_one_that_is_a_loss_keeps_its_gradient_in_pieces():
     class Correlating(Scored):
         def score(self, scores, labels):
-            return 1 - metrics.pearson_corrcoef(scores[:, 0], labels.float())  # here
+            return scores.mean() - metrics.pearson_corrcoef(scores[:, 0], labels.float())  # here
 
     assert matches_cpu(Correlating, limit_val_batches=0, max_steps=2).steps == (0, 2)
     with pytest.raises(RuntimeError, match=f"{marked_line(Correlating)} computes with the result of a metric"):
