@@ -1,11 +1,12 @@
 """Numbers as people compute them within a step: with NumPy, from reads and from the Trainer. None is a break."""
 
 import math
+import random
 
 import numpy as np
 import pytest
 import torch
-from harness import InPieces, Net, loader, matches_cpu
+from harness import InPieces, Net, fit, loader, marked_line, matches_cpu
 from torch.autograd import Variable
 
 pytestmark = pytest.mark.xla
@@ -67,7 +68,23 @@ def old_spellings(self, loss, labels, step):
     return [pow(loss, 2) * Variable(loss) + loss.type(torch.FloatTensor).type_as(loss), pow(2, constant), copy]
 
 
-@pytest.mark.parametrize("compute", [numpys_scalars, numpys_constants, schedules, the_trainers, reads, old_spellings])
+def draws(self, loss, labels, step):
+    share, unused = np.random.beta(0.4, 0.4), random.random() * 0
+    np.random.rand()
+    share = max(share, 1 - share)
+    self.log("share", share)
+    drawn = [random.uniform(0, step), np.random.rand(), torch.rand(1).item(), type(share) is float, unused]
+    return [share * loss, loss[None][torch.ones_like(loss[None]) * random.random() > 0.5].sum(), *drawn]
+
+
+def floats_of_the_host(self, loss, labels, step):
+    return [loss * float(np.exp(-step / 3)), loss * math.log(step + 2), math.log10(10**step), self.weight.item()]
+
+
+WHOLE = [numpys_scalars, numpys_constants, schedules, the_trainers, reads, old_spellings, draws, floats_of_the_host]
+
+
+@pytest.mark.parametrize("compute", WHOLE)
 def test_replayed_whole_with_the_cpus_values_and_dtypes(compute):
     run = matches_cpu(type("Model", (Computing,), {"compute": compute}), "require", tolerance=1e-4)
     assert run.steps == (7, 0) and run.report.compiles <= 3
@@ -77,6 +94,25 @@ def test_replayed_whole_with_the_cpus_values_and_dtypes(compute):
 def test_in_pieces(compute):
     run = matches_cpu(type("Model", (Computing,), {"compute": compute}), callbacks=lambda: [InPieces()], tolerance=1e-4)
     assert run.report.pieced_steps == 7
+
+
+def test_a_branch_on_a_draw_is_a_break_that_names_the_draw():
+    class Tossing(Computing):
+        def compute(self, loss, labels, step):
+            chance = random.random()  # here
+            return [loss if chance < 0.5 else -loss]
+
+    assert matches_cpu(Tossing).steps == (0, 7)
+    with pytest.raises(RuntimeError, match=f"{marked_line(Tossing)} draws from the generator"):
+        fit(Tossing, "require")
+
+
+def test_the_type_of_numpys_scalar_is_not_guessed():
+    class Asking(Computing):
+        def compute(self, loss, labels, step):
+            return [loss, isinstance(self.weight, float), isinstance(np.exp(1.0), np.ndarray)]
+
+    assert matches_cpu(Asking, max_steps=1).module.seen[0][1:] == [True, False]
 
 
 def test_a_dataset_that_grows_is_counted_again():

@@ -88,7 +88,7 @@ def _history(mask: fx.Node, example: Example, is_wary: bool) -> set[fx.Node] | N
         node = waiting.pop()
         if node in needed:
             continue
-        if node.op not in ("call_function", "call_method"):
+        if node.op not in ("call_function", "call_method") or isinstance(example(node), torch.SymFloat):
             return None
         needed.add(node)
         waiting += _read_by(node)

@@ -1,6 +1,7 @@
 """The operations that sparkgap adds to Dynamo's graph."""
 
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor, fx
 
@@ -19,6 +20,20 @@ def require(holds: Tensor, subject: str, complaint: str, error: type[Exception] 
 @fx.node.has_side_effect
 def assign_data(tensor: Tensor, value: Tensor) -> None:
     tensor.data = value
+
+
+def number(function: Callable[..., float]) -> Callable[..., float]:
+    """A graph can call only what its code can name, which a generator's method is not."""
+
+    def number(*args: Any) -> float:
+        return function(*args)
+
+    return number
+
+
+@fx.node.has_side_effect
+def keep(number: float) -> None:
+    """Dynamo would drop a draw whose value does not matter, and so shift all later ones."""
 
 
 def constant(on_host: Tensor, like: Tensor) -> Callable[[], Tensor]:

@@ -39,6 +39,7 @@ from sparkgap.replay.capture.dynamo import (
     rewrites,
     settings,
     texts,
+    unforeseen,
     unknowns,
 )
 from sparkgap.replay.capture.dynamo.settings import user_line, value_of
@@ -104,6 +105,7 @@ class GuardedMethod:
                 attributes.assigning_data(),
                 attributes.making_leaves(),
                 masking.following_selections(),
+                unforeseen.computing_on_host(),
                 reads.putting_off(),
                 results.hiding(),
                 texts.putting_off(),

@@ -7,7 +7,6 @@ import operator
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import pairwise
 from typing import Any, NoReturn
 from unittest import mock
 
@@ -31,7 +30,7 @@ from torch._guards import TracingContext
 
 from sparkgap.replay.capture import effects
 from sparkgap.replay.capture.dynamo import answers, example, reasons, scalars, stand_ins
-from sparkgap.replay.capture.dynamo.settings import checking_comparisons, user_line, value_of
+from sparkgap.replay.capture.dynamo.settings import checking_comparisons, may_catch, user_line, value_of
 from sparkgap.report.record import Unreplayable
 
 _METHODS = ("item", "tolist", "cpu")
@@ -81,7 +80,7 @@ def refuse_if_read(variable: Any) -> None:
 def text(tx: Any, template: str, args: Sequence[Any], kwargs: dict[str, Any]) -> VariableTracker:
     """What `template.format` will give."""
     cause = next((each.cause for each in args if is_read(each)), reasons.of("Tensor.item()", _line()))
-    if _may_catch(tx):
+    if may_catch(tx):
         raise cause.fresh()
     return _Read(_inline(tx, effects.format_later, ConstantVariable.create(template), *args, **kwargs), str, cause)
 
@@ -178,7 +177,7 @@ def _computed(tx: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any
     kinds: list[Any] = [each.python_type() for each in operands] if is_plain else [object]
     name = next((name for name, each in effects.ARITHMETIC.items() if each is function), None)
     joins_texts = set(kinds) == {str} and name in ("add", "iadd")
-    if kwargs or not name or not (joins_texts or set(kinds) <= {int, float}) or _may_catch(tx):
+    if kwargs or not name or not (joins_texts or set(kinds) <= {int, float}) or may_catch(tx):
         read.refuse()
     # With these, the values decide the type.
     if (function in (min, max) and len(set(kinds)) > 1) or (function is operator.pow and float not in kinds):
@@ -196,14 +195,6 @@ def _on_device(tx: Any, function: Any, read: _Read, others: list[Any]) -> Any:
         return read.on_device
     is_bound = read.kind is int and len(others) == 1 and type(others[0]) is ConstantVariable
     return read.on_device.call_method(tx, "clamp_min", others, {}) if function is max and is_bound else None
-
-
-def _may_catch(tx: Any) -> bool:
-    """Whether the step might handle an error here, as it does an overflow of `math.exp`. That would come too late."""
-    names = [instruction.opname for instruction in tx.instructions]
-    has_handler = any(pair[0] == "PUSH_EXC_INFO" and pair[1] != "WITH_EXCEPT_START" for pair in pairwise(names))
-    is_covered = tx.current_instruction.exn_tab_entry and (has_handler or "suppress" in tx.f_code.co_names)
-    return bool(is_covered) or (getattr(tx, "parent", None) is not None and _may_catch(tx.parent))
 
 
 def _store_later(tx: Any) -> Any:

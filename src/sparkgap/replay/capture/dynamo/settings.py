@@ -7,6 +7,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from itertools import pairwise
 from typing import Any
 from unittest import mock
 
@@ -183,6 +184,14 @@ def checking_comparisons(check: Callable[[Any], None]) -> AbstractContextManager
         name: functools.partial(compare, each) for name, each in compare_op_handlers.items() if "is" not in name
     }
     return mock.patch.dict(compare_op_handlers, handlers)
+
+
+def may_catch(tx: Any) -> bool:
+    """Whether the step might handle an error here, as it does an overflow of `math.exp`. That would come too late."""
+    names = [instruction.opname for instruction in tx.instructions]
+    has_handler = any(pair[0] == "PUSH_EXC_INFO" and pair[1] != "WITH_EXCEPT_START" for pair in pairwise(names))
+    is_covered = tx.current_instruction.exn_tab_entry and (has_handler or "suppress" in tx.f_code.co_names)
+    return bool(is_covered) or (getattr(tx, "parent", None) is not None and may_catch(tx.parent))
 
 
 def value_of(variable: Any) -> Any:

@@ -7,7 +7,9 @@ from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
+from torch._dynamo.exc import Unsupported
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import (
@@ -19,6 +21,7 @@ from torch._dynamo.variables import (
 )
 from torch.utils.data import DataLoader, Dataset
 
+from sparkgap.core import locations
 from sparkgap.replay.capture.dynamo import object_of
 
 
@@ -72,7 +75,21 @@ def _is_tensor(tx: Any, args: Any, kwargs: Any) -> Any:
     return ConstantVariable.create(False) if isinstance(args[0], NumpyNdarrayVariable) else None
 
 
+def _is_instance(tx: Any, args: Any, kwargs: Any) -> None:
+    """Dynamo cannot tell NumPy's scalars from 0-d arrays."""
+    if len(args) == 2 and _is_scalar(args[0]) and not tx.f_code.co_filename.startswith(locations.OURS):
+        array, kinds = torch.empty((), dtype=args[0].dtype, device="cpu").numpy(), args[1].as_python_constant()
+        if isinstance(array, kinds) != isinstance(array[()], kinds):
+            raise Unsupported("NumPy")
+
+
+def _is_scalar(variable: Any) -> bool:
+    kind = type(variable.realize()) if variable.is_realized() or isinstance(variable.peek_value(), np.generic) else None
+    return kind is NumpyNdarrayVariable and not variable.ndim
+
+
 _RULES = (
+    (isinstance, _is_instance),
     (torch.is_tensor, _is_tensor),
     (pow, _power),
     (math.exp, _exponential),
