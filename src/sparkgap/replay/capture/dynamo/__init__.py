@@ -73,7 +73,7 @@ def is_pointwise(name: str) -> bool:
 def object_of(variable: Any) -> Any:
     """The Python object or function that one of Dynamo's variables stands for, if any. Dynamo then guards it."""
     fields = vars(variable.realize())
-    return fields.get("value", fields.get("fn"))
+    return fields.get("value", fields.get("fn", getattr(type(variable.realize()), "_fn", None)))
 
 
 def node_stack(node: fx.Node) -> list[locations.Frame]:

@@ -38,6 +38,8 @@ def _careful(stock: Callable[[Any, Any], bool]) -> Callable[[Any, Any], bool]:
         keys = [each.vt for each in table.items]
         if any(map(_is_known_by_identity, [key, *keys])) or not _values([key]).isdisjoint(_values(keys)):
             raise Unsupported("a key that Dynamo cannot compare")
+        if isinstance(table, ConstDictVariable) and table.source and type(key.realize()) is not ConstantVariable:
+            table.install_dict_keys_match_guard()  # torch 2.9 would not notice that the key has come.
         return False
 
     return contains

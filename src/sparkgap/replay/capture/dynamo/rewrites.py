@@ -130,7 +130,7 @@ def _checks_tensor(callee: Any, args: Any) -> bool:
 
 def _about_a_class(callee: Any, args: Any) -> Any:
     """Answer the two questions with which a distribution chooses what to check. Dynamo can follow neither."""
-    function = vars(callee).get("value", vars(callee).get("fn", getattr(callee, "_fn", None)))
+    function = object_of(callee)
     if function is constraints.is_dependent:
         return ConstantVariable.create(issubclass(args[0].python_type(), type(constraints.dependent)))
     if function is getattr and isinstance(args[0], UserDefinedClassVariable):
