@@ -34,6 +34,7 @@ class Stateful(Net):
     def on_train_start(self):
         self.array, self.generator, self.object = np.zeros(2), random.Random(0), Doubling()
         self.order, self.pair = OrderedDict(a=1, b=2, c=3), Pair(1, 2)
+        self.pending, self.members = [0], {0, 1, 2}
 
     def training_step(self, batch, batch_idx):
         loss = self.loss(batch)
@@ -41,7 +42,7 @@ class Stateful(Net):
         return loss
 
     def on_train_batch_end(self, *_):
-        self.seen.append([self.array.tolist(), list(self.order.items()), self.pair])
+        self.seen.append([self.array.tolist(), list(self.order.items()), self.pair, sorted(self.members)])
 
 
 def array_in_place(self, turn):
@@ -95,6 +96,29 @@ def swapped(self, turn):
 )
 def test_state_changes_as_in_python(change, callbacks):
     matches_cpu(type("Changing", (Stateful,), {"change": change}), callbacks=callbacks)
+
+
+def extended_with_its_own(self, turn):
+    items, rest = [turn], iter([1, 2])
+    self.seen.extend(items)
+    self.seen.extend(rest)
+    items.append(next(rest, None))
+    return items
+
+
+def extended_with_another(self, turn):
+    self.seen.extend(self.pending)
+    self.pending[0] += 1
+
+
+def shrunk(self, turn):
+    self.members -= {turn}
+
+
+@pytest.mark.parametrize("change", [extended_with_its_own, extended_with_another, shrunk])
+def test_containers_change_as_in_python(change):
+    run = matches_cpu(type("Changing", (Stateful,), {"change": change}))
+    assert run.steps == ((0, 5) if change is extended_with_another else (5, 0))
 
 
 class Stage(str, Enum):

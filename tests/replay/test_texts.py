@@ -54,6 +54,25 @@ def test_a_text_shows_the_value_at_its_line(callbacks):
     assert run.steps == ((0, 6) if callbacks() else (6, 0))
 
 
+@dataclasses.dataclass
+class Settings:
+    rate: int
+
+
+def test_a_text_shows_a_container_or_an_object_as_it_is():
+    class Noting(Telling):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.settings = Settings(batch_idx)
+
+        def tell(self, loss, labels, index):
+            rates = [index * 0.5]
+            text = f"{rates}"
+            rates.append(0)
+            return [text, str(self.settings)]
+
+    matches_cpu(Noting, max_steps=3)
+
+
 USES = {
     "key": lambda self, loss, labels, index: {"0": "found"}.get(f"{labels[0] * 0}"),
     "key of a number": lambda self, loss, labels, index: {"0": "found"}.get(f"{index * 0.1:.0f}"),

@@ -114,6 +114,11 @@ def store_later(name: str, owner: Any, /, *args: Any, **kwargs: Any) -> None:
     _pending.append((owner, name, args, kwargs, None))
 
 
+def extend_later(name: str, owner: Any, items: Any, /) -> None:
+    """For `extend` with a container or an iterator that the step may go on to use."""
+    _pending.append((owner, name, (list(items),), {}, None))
+
+
 def update_later(name: str, owner: Any, /, *args: Any, **kwargs: Any) -> None:
     """For a call that changes the weights, after which the step must not read them."""
     _pending.append((owner, name, args, kwargs, None))

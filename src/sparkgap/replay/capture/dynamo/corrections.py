@@ -10,10 +10,23 @@ from unittest import mock
 
 from torch._dynamo.exc import Unsupported
 from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
-from torch._dynamo.variables import BuiltinVariable, ConstantVariable, SymNodeVariable, TensorVariable
+from torch._dynamo.variables import (
+    BuiltinVariable,
+    ConstantVariable,
+    ConstDictVariable,
+    ListVariable,
+    NumpyNdarrayVariable,
+    SymNodeVariable,
+    TensorVariable,
+)
 from torch._dynamo.variables.misc import StringFormatVariable
 
 from sparkgap.replay.capture.dynamo import object_of
+
+_COPIES: dict[Any, str] = {
+    TensorVariable: "clone",
+    **dict.fromkeys((NumpyNdarrayVariable, ListVariable, ConstDictVariable), "copy"),
+}
 
 
 @contextmanager
@@ -28,13 +41,11 @@ def _formatting_numbers() -> AbstractContextManager[Any]:
 
     def format_value(tx: Any, spec: Any, flags: int) -> None:
         number = tx.stack[-1]
-        stays_open = isinstance(number, SymNodeVariable) and (
-            number.python_type() is float or any(map(_shows, tx.stack))
-        )
-        if stays_open and not flags & 3:
+        changes = isinstance(number, SymNodeVariable)
+        if changes and not flags & 3 and (number.python_type() is float or any(map(_shows, tx.stack))):
             text = ConstantVariable.create(f"{{:{spec.as_python_constant()}}}")
             return tx.call_function(BuiltinVariable(str.format), [text, tx.pop()], {})
-        if isinstance(number, SymNodeVariable):  # An integer is often part of a key, which has to be a constant.
+        if changes:  # An integer is often part of a key, which has to be a constant.
             tx.stack[-1] = ConstantVariable.create(number.evaluate_expr())
         return stock(tx, spec, flags)
 
@@ -53,7 +64,7 @@ def _shows(callee: Any) -> bool:
 
 
 def _keeping_texts() -> AbstractContextManager[Any]:
-    """Dynamo formats a text after the graph, when its tensors may have changed. Until then it equals no other."""
+    """Dynamo formats a text after the graph, when what it shows may have changed. Until then it equals no other."""
     stock = StringFormatVariable.__init__
 
     def make(variable: Any, template: str, args: Any, kwargs: Any, **options: Any) -> None:
@@ -72,9 +83,8 @@ def _keeping_texts() -> AbstractContextManager[Any]:
 
 
 def _as_it_is(value: Any) -> Any:
-    if type(value.realize()) is not TensorVariable:
-        return value
-    return value.call_method(InstructionTranslator.current_tx(), "clone", [], {})
+    copy = _COPIES.get(type(value.realize()))
+    return value.call_method(InstructionTranslator.current_tx(), copy, [], {}) if copy else value
 
 
 def _rounding_integers() -> AbstractContextManager[Any]:

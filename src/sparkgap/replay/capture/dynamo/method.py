@@ -154,6 +154,8 @@ class _Interception:
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self._grown: list[tuple[list[Any], str | None]] = []
+        self._lent: list[Any] = []
+        """What the step extends lists with, and has not looked at by then."""
         self._before_update: set[fx.Node] | None = None
 
     @contextmanager
@@ -205,6 +207,8 @@ class _Interception:
                 raise Unreplayable(
                     "appends to a list that the step also reads", location, "Read it in a hook, outside the step."
                 )
+        if any(changes.is_modified(changes[each]) for each in self._lent if each in changes):
+            raise Unreplayable("extends a list with another that it then changes", remedy="Extend it with a copy.")
         for variable in changes._get_modified_vars():
             stored = [*changes.store_attr_mutations.get(variable, {}).values()]
             is_queue = variable is changes.id_to_variable.get(id(effects.queue()))
@@ -237,6 +241,11 @@ class _Interception:
     def _inline(self, tx: Any, stand_in: StandIn, owner: Any, name: str, args: Any, kwargs: Any) -> Any:
         if stand_in is effects.update_later and self._before_update is None:
             self._before_update = set(tx.output.graph.nodes)
+        if stand_in is effects.store_later and name == "extend" and len(args) == 1:
+            if not args[0].is_realized():
+                self._lent.append(args[0].peek_value())
+            elif not reads.is_read(args[0]) and not isinstance(args[0], TensorVariable):
+                stand_in = effects.extend_later
         # The name comes first, because Dynamo looks at, and so guards, the first argument of any call.
         function: Any = stand_in
         return UserFunctionVariable(function).call_function(tx, [ConstantVariable.create(name), owner, *args], kwargs)

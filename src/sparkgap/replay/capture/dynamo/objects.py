@@ -12,14 +12,14 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
-from torch._dynamo.variables import ConstantVariable, UserDefinedClassVariable, UserDefinedObjectVariable
+from torch._dynamo.variables import ConstantVariable, SetVariable, UserDefinedClassVariable, UserDefinedObjectVariable
 from torch._dynamo.variables.lists import DequeVariable
 from torch._dynamo.variables.misc import RandomVariable
 
 
 @contextmanager
 def keeping_track() -> Iterator[None]:
-    with _bounding_deques(), _stopping_at_generators(), _stopping_at_hidden_changes():
+    with _bounding_deques(), _stopping_at_generators(), _stopping_at_hidden_changes(), _shrinking_sets():
         yield
 
 
@@ -45,6 +45,17 @@ def _bounding_deques() -> Iterator[None]:
         mock.patch.object(SideEffects, "codegen_update_mutated", write),
     ):
         yield
+
+
+def _shrinking_sets() -> AbstractContextManager[Any]:
+    """After `members -= others`, torch 2.13 would not write the set back."""
+    stock: Any = getattr(SetVariable, "nb_inplace_subtract_impl", None)
+
+    def subtract(members: Any, *args: Any) -> Any:
+        members.should_reconstruct_all = True
+        return stock(members, *args)
+
+    return mock.patch.object(SetVariable, "nb_inplace_subtract_impl", subtract, create=True)
 
 
 def _stopping_at_generators() -> AbstractContextManager[Any]:

@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Iterator, Sized
 from contextlib import contextmanager
+from dataclasses import is_dataclass
 from typing import Any
 from unittest import mock
 
@@ -18,6 +19,7 @@ from torch._dynamo.variables import (
     NumpyNdarrayVariable,
     SymNodeVariable,
     TensorVariable,
+    UserDefinedObjectVariable,
 )
 from torch.utils.data import DataLoader, Dataset
 
@@ -47,9 +49,8 @@ def _power(tx: Any, args: Any, kwargs: Any) -> Any:
 
 def _exponential(tx: Any, args: Any, kwargs: Any) -> Any:
     """For a number that changes, as in a schedule."""
-    return (
-        _power(tx, [ConstantVariable.create(math.e), *args], kwargs) if isinstance(args[0], SymNodeVariable) else None
-    )
+    changes = isinstance(args[0], SymNodeVariable)
+    return _power(tx, [ConstantVariable.create(math.e), *args], kwargs) if changes else None
 
 
 def _variable(tx: Any, args: Any, kwargs: Any) -> Any:
@@ -59,15 +60,20 @@ def _variable(tx: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _length(tx: Any, args: Any, kwargs: Any) -> Any:
-    """Of a loader or a dataset, whose samples Dynamo should not look at. Its guard calls `len` at each step."""
+    """Dynamo reads no `__len__` of torch's loaders and datasets. The guard calls it at each step."""
     data = args[0].realize()
     value = object_of(data)
-    if len(args) > 1 or kwargs or data.source is None or not isinstance(value, DataLoader | Dataset):
+    if len(args) > 1 or kwargs or data.source is None or not _has_torchs_length(value):
         return None
     if not isinstance(getattr(value, "dataset", value), Sized) or not len(value):  # type: ignore[arg-type]
         return None
     install_guard(data.source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
     return ConstantVariable.create(len(value))  # type: ignore[arg-type]
+
+
+def _has_torchs_length(value: Any) -> bool:
+    method = getattr(type(value), "__len__", None)
+    return isinstance(value, DataLoader | Dataset) and getattr(method, "__module__", "").startswith("torch.")
 
 
 def _is_tensor(tx: Any, args: Any, kwargs: Any) -> Any:
@@ -83,6 +89,14 @@ def _is_instance(tx: Any, args: Any, kwargs: Any) -> None:
             raise Unsupported("NumPy")
 
 
+def _text(tx: Any, args: Any, kwargs: Any) -> Any:
+    """Dynamo would keep the first text of a dataclass."""
+    kind: Any = args[0].python_type() if isinstance(args[0], UserDefinedObjectVariable) else object
+    if not is_dataclass(kind) or (kind.__str__, kind.__format__) != (object.__str__, object.__format__):
+        return None
+    return BuiltinVariable(str.format).call_function(tx, [ConstantVariable.create("{}"), args[0]], {})
+
+
 def _is_scalar(variable: Any) -> bool:
     kind = type(variable.realize()) if variable.is_realized() or isinstance(variable.peek_value(), np.generic) else None
     return kind is NumpyNdarrayVariable and not variable.ndim
@@ -91,6 +105,7 @@ def _is_scalar(variable: Any) -> bool:
 _RULES = (
     (isinstance, _is_instance),
     (torch.is_tensor, _is_tensor),
+    (str, _text),
     (pow, _power),
     (math.exp, _exponential),
     (torch.autograd.Variable, _variable),
