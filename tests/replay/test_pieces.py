@@ -123,7 +123,7 @@ class Draws(Net):
     def training_step(self, batch, batch_idx):
         share = np.random.beta(2, 2)
         mixed = share * batch[0] + (1 - share) * batch[0].flip(0)
-        return self.loss((mixed, batch[1])) * random.uniform(0.5, 1)
+        return self.loss((mixed, batch[1])) * random.uniform(0.5, 1) * random.randint(1, 2)
 
     def on_train_end(self):
         self.seen += [random.random(), np.random.rand()]

@@ -8,31 +8,20 @@ import itertools
 import traceback
 import types
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 import torch._dynamo
 from torch import fx
 from torch._dynamo import convert_frame
-from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.output_graph import OutputGraph
-from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
-from torch._dynamo.variables import ConstantVariable, LambdaVariable, TensorVariable, UserFunctionVariable
-from torch._dynamo.variables.base import AttributeMutationNew, VariableTracker
-from torch._guards import TracingContext
 from torch.nn.modules import module as _modules
 
-from sparkgap.core.torch_private import storage_id
-from sparkgap.replay.capture import effects, metric_functions
+from sparkgap.replay.capture import effects
 from sparkgap.replay.capture.dynamo import (
     arrays,
     attributes,
-    example,
     masking,
-    node_location,
     reads,
     reasons,
     results,
@@ -40,10 +29,10 @@ from sparkgap.replay.capture.dynamo import (
     settings,
     texts,
     unforeseen,
-    unknowns,
 )
-from sparkgap.replay.capture.dynamo.settings import user_line, value_of
-from sparkgap.replay.capture.policy import Policy, StandIn
+from sparkgap.replay.capture.dynamo.interception import Interception
+from sparkgap.replay.capture.dynamo.settings import user_line
+from sparkgap.replay.capture.policy import Policy
 from sparkgap.report.record import Unreplayable
 
 MISS = object()
@@ -79,7 +68,7 @@ class GuardedMethod:
         self._compiler = compiler
         self._policy = policy
         self._parameters = parameters
-        self._interception = _Interception(policy)
+        self._interception = Interception(policy)
         self._read_at: dict[str, str | None] = {}
         self._failed_guard = ""
         self.run: Callable[[Any, str, Sequence[Any], dict[str, Any]], Any] = torch._dynamo.run(self._function)
@@ -99,7 +88,7 @@ class GuardedMethod:
 
     def _attempt(self, owner: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         try:
-            self._interception = _Interception(self._policy)
+            self._interception = Interception(self._policy)
             with (
                 settings.compiling(),
                 attributes.assigning_data(),
@@ -146,142 +135,6 @@ class GuardedMethod:
         self._read_at.update(
             {reasons.as_written(g.name): user_line(g.user_stack) for g in guards if g.name and g.user_stack}
         )
-
-
-class _Interception:
-    """Applies a policy while Dynamo traces one variant."""
-
-    def __init__(self, policy: Policy) -> None:
-        self._policy = policy
-        self._grown: list[tuple[list[Any], str | None]] = []
-        self._lent: list[Any] = []
-        """What the step extends lists with, and has not looked at by then."""
-        self._before_update: set[fx.Node] | None = None
-
-    @contextmanager
-    def installed(self) -> Iterator[None]:
-        stock_load, stock_call = InstructionTranslatorBase._load_attr, InstructionTranslatorBase.call_function
-        stock_finish = OutputGraph.compile_subgraph
-
-        def load(tx: Any, attribute: Any) -> None:
-            owner, name = tx.stack[-1], getattr(attribute, "argval", attribute)  # torch 2.9 passes the instruction.
-            stand_in = self._growth(owner, name) or _located(self._policy.attribute, value_of(owner), name)
-            if stand_in is None:
-                return stock_load(tx, attribute)
-            tx.pop()
-            method = LambdaVariable(lambda *args, **kwargs: self._inline(tx, stand_in, owner, name, args, kwargs))
-            if stand_in is not effects.store_later:
-                vars(method).update(obj=owner, name=name)  # As Dynamo's own methods say whose they are.
-            tx.push(method)
-
-        def call(tx: Any, callee: Any, args: Any, kwargs: Any) -> None:
-            if settings.counts_list(tx, callee, args):
-                return None
-            stand_in = _located(self._policy.call, value_of(callee))
-            if _is_small_metric(tx, callee, [*args, *kwargs.values()]):
-                functions, line = self._policy.metric_functions, user_line(TracingContext.extract_stack())
-                if not functions.is_put_off(line):
-                    with functions.tracing(line):
-                        return stock_call(tx, callee, args, kwargs)
-                stand_in = effects.call_later
-            if stand_in is None:
-                return stock_call(tx, callee, args, kwargs)
-            tx.push(self._inline(tx, stand_in, callee, "__call__", args, kwargs))
-
-        def finish(*args: Any, **kwargs: Any) -> Any:
-            with settings.passing_strings_through():
-                return stock_finish(*args, **kwargs)
-
-        with (
-            mock.patch.object(OutputGraph, "compile_subgraph", finish),
-            mock.patch.object(InstructionTranslatorBase, "_load_attr", load),
-            mock.patch.object(InstructionTranslatorBase, "call_function", call),
-        ):
-            yield
-
-    def check(self, module: fx.GraphModule) -> None:
-        """Refuse a step that could tell that calls were put off."""
-        changes = InstructionTranslator.current_tx().output.side_effects
-        for grown, location in self._grown:
-            if id(grown) in changes.id_to_variable:
-                raise Unreplayable(
-                    "appends to a list that the step also reads", location, "Read it in a hook, outside the step."
-                )
-        if any(changes.is_modified(changes[each]) for each in self._lent if each in changes):
-            raise Unreplayable("extends a list with another that it then changes", remedy="Extend it with a copy.")
-        for variable in changes._get_modified_vars():
-            stored = [*changes.store_attr_mutations.get(variable, {}).values()]
-            is_queue = variable is changes.id_to_variable.get(id(effects.queue()))
-            if (
-                variable.source is not None
-                and not is_queue
-                and not isinstance(variable.mutation_type, AttributeMutationNew)
-            ):
-                stored.append(variable)
-            VariableTracker.visit(_refuse_later, stored)
-        assigned = {name for names in changes.store_attr_mutations.values() for name in names}
-        self._policy.check(lambda value: id(value) in changes.id_to_variable, assigned)
-        if self._before_update is not None:
-            _refuse_reading_weights(module, self._before_update)
-
-    def _growth(self, owner: Any, name: str) -> StandIn | None:
-        """Appending need not look at a list, so its length, which changes at every step, is not guarded."""
-        if name not in ("append", "extend") or owner.is_realized() or owner.peek_type() not in effects.GROWING:
-            return None
-        grown = owner.peek_value()
-        if (
-            grown is effects.queue()
-            or id(grown) in InstructionTranslator.current_tx().output.side_effects.id_to_variable
-        ):
-            return None
-        install_guard(owner.source.make_guard(GuardBuilder.TYPE_MATCH))
-        self._grown.append((grown, user_line(TracingContext.extract_stack())))
-        return effects.store_later
-
-    def _inline(self, tx: Any, stand_in: StandIn, owner: Any, name: str, args: Any, kwargs: Any) -> Any:
-        if stand_in is effects.update_later and self._before_update is None:
-            self._before_update = set(tx.output.graph.nodes)
-        if stand_in is effects.store_later and name == "extend" and len(args) == 1:
-            if not args[0].is_realized():
-                self._lent.append(args[0].peek_value())
-            elif not reads.is_read(args[0]) and not isinstance(args[0], TensorVariable):
-                stand_in = effects.extend_later
-        # The name comes first, because Dynamo looks at, and so guards, the first argument of any call.
-        function: Any = stand_in
-        return UserFunctionVariable(function).call_function(tx, [ConstantVariable.create(name), owner, *args], kwargs)
-
-
-def _located(question: Callable[..., StandIn | None], *args: Any) -> StandIn | None:
-    try:
-        return question(*args)
-    except Unreplayable as cause:
-        cause.location = user_line(TracingContext.extract_stack())
-        raise
-
-
-def _is_small_metric(tx: Any, callee: Any, args: Sequence[Any]) -> bool:
-    if not metric_functions.is_metric_function(value_of(callee)):
-        return False
-    tensors = [example(each.as_proxy().node) for each in args if isinstance(each.realize(), TensorVariable)]
-    is_outermost = not tx.f_code.co_filename.startswith(metric_functions.FOLDER)
-    return is_outermost and sum(map(unknowns.most_elements, tensors)) <= metric_functions.MAX_ELEMENTS
-
-
-def _refuse_later(variable: Any) -> None:
-    reads.refuse_if_read(variable)
-    if results.is_later(variable):
-        raise Unreplayable("stores the result of a metric", remedy=effects.LATER_REMEDY)
-
-
-def _refuse_reading_weights(module: fx.GraphModule, before_update: set[fx.Node]) -> None:
-    values = map(example, module.graph.find_nodes(op="placeholder"))
-    weights = {storage_id(v) for v in values if isinstance(v, torch.nn.Parameter) or getattr(v, "requires_grad", False)}
-    for node in module.graph.nodes:
-        values = map(example, () if node in before_update or node.op == "output" else node.all_input_nodes)
-        if any(isinstance(value, torch.Tensor) and storage_id(value) in weights for value in values):
-            raise Unreplayable(
-                "uses a weight after an optimizer's step", node_location(node), "Move that out of the step function."
-            )
 
 
 def _is_from_compiling(error: Exception) -> bool:
