@@ -139,7 +139,7 @@ class TestDynamo:
     def test_a_break_has_a_line_and_a_reason(self):
         method = GuardedMethod(lambda graph, inputs: graph.forward, Policy(), ["x"])
         with pytest.raises(Unreplayable, match="reads a tensor") as error:
-            method.compile_and_run(Scaler(), "read", (torch.tensor(1),), {})
+            method.compile_and_run(Scaler(), "read", (torch.ones(1, dtype=torch.int64),), {})
         assert error.value.location == f"{__file__}:{inspect.getsourcelines(Scaler.read)[1] + 1}"
 
     def test_a_with_block_that_stops_dynamo_is_named(self):

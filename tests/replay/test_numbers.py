@@ -107,6 +107,14 @@ def test_a_branch_on_a_draw_is_a_break_that_names_the_draw():
         fit(Tossing, "require")
 
 
+def test_draws_of_floats_and_integers_keep_their_order():
+    class Drawing(Computing):
+        def compute(self, loss, labels, step):
+            return [loss, random.random(), random.randint(1, 99), random.uniform(0, b=1)]
+
+    matches_cpu(Drawing, max_steps=2)
+
+
 def test_the_type_of_numpys_scalar_is_not_guessed():
     class Asking(Computing):
         def compute(self, loss, labels, step):

@@ -63,9 +63,12 @@ def computing_on_host() -> Iterator[None]:
         if function is float and len(args) == 1 and _is_float_on_host(tx, args[0]):
             return tx.push(unknown(tx, "Tensor.item()", Tensor.item, args))
         sign = None if kwargs else _sign_of(function, args)
-        if sign is None or not _is_in_the_open(tx):
-            return stock_call(tx, callee, args, kwargs)
-        tx.push(unknown(tx, sign, function, args))
+        if sign and _is_in_the_open(tx):
+            return tx.push(unknown(tx, sign, function, args))
+        if causes and isinstance(getattr(function, "__self__", None), random.Random):
+            # Dynamo would make this draw ahead of the graph, and so ahead of the earlier ones.
+            raise reasons.of("RandomState", user_line(TracingContext.extract_stack()))
+        return stock_call(tx, callee, args, kwargs)
 
     try:
         with (
