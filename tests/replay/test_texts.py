@@ -73,6 +73,27 @@ def test_a_text_shows_a_container_or_an_object_as_it_is():
     matches_cpu(Noting, max_steps=3)
 
 
+def after_a_change(self, loss, labels, index):
+    self.settings.rate += 1
+    return [f"{self.settings}", str(self.settings)]
+
+
+def before_a_change(self, loss, labels, index):
+    rates = [[index * 0.5]]
+    text = f"{rates}"
+    rates[0].append(0)
+    return text
+
+
+@pytest.mark.parametrize("tell", [after_a_change, before_a_change])
+def test_a_text_of_what_the_step_changes_is_a_break(tell):
+    class Changing(telling(tell)):
+        def on_train_start(self):
+            self.settings = Settings(0)
+
+    assert "makes a text of a whole object" in str(matches_cpu(Changing, max_steps=3).report)
+
+
 USES = {
     "key": lambda self, loss, labels, index: {"0": "found"}.get(f"{labels[0] * 0}"),
     "key of a number": lambda self, loss, labels, index: {"0": "found"}.get(f"{index * 0.1:.0f}"),

@@ -30,7 +30,7 @@ _OUTSIDE = "Do that before or after the call of the step function."
 _OF_FABRIC: dict[str, StandIn] = {
     "backward": effects.store_later,
     "clip_gradients": effects.measure_later,
-    "print": effects.tell_later,
+    "print": effects.print_later,
     **dict.fromkeys(("log", "log_dict"), effects.log_later),
 }
 

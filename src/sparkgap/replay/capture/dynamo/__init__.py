@@ -3,18 +3,23 @@
 import operator
 import re
 from collections.abc import Iterable, Sequence
+from random import Random
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._dynamo.guards import GuardBuilder, install_guard
 from torch.nn import functional
 
 from sparkgap.core import locations
 from sparkgap.core.torch_private import storage_id, version
 from sparkgap.core.trees import tensors_in
+from sparkgap.replay.capture.effects import GROWING
 from sparkgap.replay.capture.nodes import assign_data
 
 EXAMPLE = "example_value"
+IS_OLD = torch.__version__ < "2.11"
+"""Its builder of guards has other signatures."""
 
 
 def is_checkpoint(node: fx.Node) -> bool:
@@ -74,6 +79,19 @@ def object_of(variable: Any) -> Any:
     """The Python object or function that one of Dynamo's variables stands for, if any. Dynamo then guards it."""
     fields = vars(variable.realize())
     return fields.get("value", fields.get("fn", getattr(type(variable.realize()), "_fn", None)))
+
+
+def is_unseen_list(variable: Any) -> bool:
+    """A look at a list guards its length, which keeps changing if the step appends to it."""
+    return not variable.is_realized() and variable.peek_type() in GROWING
+
+
+def guard_type(variable: Any) -> None:
+    install_guard(variable.source.make_guard(GuardBuilder.TYPE_MATCH))
+
+
+def is_pythons_draw(function: Any) -> bool:
+    return isinstance(getattr(function, "__self__", None), Random)
 
 
 def node_stack(node: fx.Node) -> list[locations.Frame]:

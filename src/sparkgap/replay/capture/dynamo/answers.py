@@ -7,10 +7,10 @@ from unittest import mock
 
 import torch
 from torch import fx
-from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import BuiltinVariable, ConstantVariable, TensorVariable
 
 from sparkgap.replay.capture import dynamo, masks
+from sparkgap.replay.capture.dynamo import rules
 
 _PLAIN_TYPES = (bool, int, float, str, torch.Tensor)
 _TENSOR_TYPES = (torch.Tensor, torch.nn.Parameter)
@@ -18,34 +18,26 @@ _TENSOR_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 @contextmanager
 def answering() -> Iterator[None]:
-    with _about_types(), _about_constants():
+    with rules.for_calls(_about_a_type), rules.for_loads(_module_of_class), _about_constants():
         yield
 
 
-@contextmanager
-def _about_types() -> Iterator[None]:
-    """torchaudio's spectrograms ask `torch.jit.isinstance`, and peft asks for the module of a weight's class."""
-    stock_call, stock_load = InstructionTranslatorBase.call_function, InstructionTranslatorBase._load_attr
+def _about_a_type(call: rules.Call) -> Any:
+    """torchaudio's spectrograms ask `torch.jit.isinstance`."""
+    function, args = call.function, call.args
+    if function is torch.jit.isinstance and len(args) == 2 and _is_among(args[1], _PLAIN_TYPES):
+        call.callee = BuiltinVariable(isinstance)
+    elif (function is hasattr or function is getattr) and _names_a_method(*args[:2]):
+        if function is hasattr:
+            return ConstantVariable.create(True)
+        call.args = args[:2]
+    return None
 
-    def call(tx: Any, callee: Any, args: Any, kwargs: Any) -> None:
-        if _is_among(callee, [torch.jit.isinstance]) and len(args) == 2 and _is_among(args[1], _PLAIN_TYPES):
-            callee = BuiltinVariable(isinstance)
-        if _is_among(callee, [hasattr, getattr]) and _names_a_method(*args[:2]):
-            if _is_among(callee, [hasattr]):
-                return tx.push(ConstantVariable.create(True))
-            args = args[:2]
-        return stock_call(tx, callee, args, kwargs)
 
-    def load(tx: Any, attribute: Any) -> None:
-        if getattr(attribute, "argval", attribute) != "__module__" or not _is_among(tx.stack[-1], _TENSOR_TYPES):
-            return stock_load(tx, attribute)
-        tx.push(ConstantVariable.create(dynamo.object_of(tx.pop()).__module__))
-
-    with (
-        mock.patch.object(InstructionTranslatorBase, "call_function", call),
-        mock.patch.object(InstructionTranslatorBase, "_load_attr", load),
-    ):
-        yield
+def _module_of_class(load: rules.Load) -> Any:
+    """peft asks for that of a weight's class."""
+    is_asked = load.name == "__module__" and _is_among(load.owner, _TENSOR_TYPES)
+    return ConstantVariable.create(dynamo.object_of(load.owner).__module__) if is_asked else None
 
 
 def _names_a_method(owner: Any, name: Any) -> bool:

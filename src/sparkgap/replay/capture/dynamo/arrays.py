@@ -25,7 +25,7 @@ def refuse_unlike_numpy(graph: fx.Graph) -> None:
     """Dynamo computes NumPy's calls with torch. An element is then a view of its array, and some results differ."""
     for node in graph.nodes:
         name, result = getattr(node.target, "__name__", ""), example(node)
-        if not name.startswith("wrapped_") or not isinstance(result, Tensor):
+        if not scalars.is_numpy_call(node.target) or not isinstance(result, Tensor):
             continue
         is_element = name == "wrapped_getitem" and not result.dim()
         if (is_element and count_writes([node])) or name.endswith(("median", "percentile", "quantile")):

@@ -1,10 +1,11 @@
-"""Texts and numbers that change, which Dynamo would format, compare or round otherwise than Python does."""
+"""Texts and numbers that change, which Dynamo would format or compare otherwise than Python does."""
 
 import inspect
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from pathlib import PurePath
 from typing import Any
 from unittest import mock
 
@@ -18,6 +19,7 @@ from torch._dynamo.variables import (
     NumpyNdarrayVariable,
     SymNodeVariable,
     TensorVariable,
+    TupleVariable,
 )
 from torch._dynamo.variables.misc import StringFormatVariable
 
@@ -31,7 +33,7 @@ _COPIES: dict[Any, str] = {
 
 @contextmanager
 def correcting() -> Iterator[None]:
-    with _formatting_numbers(), _keeping_texts(), _rounding_integers():
+    with _formatting_numbers(), _keeping_texts():
         yield
 
 
@@ -83,18 +85,18 @@ def _keeping_texts() -> AbstractContextManager[Any]:
 
 
 def _as_it_is(value: Any) -> Any:
-    copy = _COPIES.get(type(value.realize()))
-    return value.call_method(InstructionTranslator.current_tx(), copy, [], {}) if copy else value
+    kind = type(value.realize())
+    items = value.items.values() if kind is ConstDictVariable else value.items if kind is ListVariable else ()
+    if not all(map(_is_fixed, items if kind in _COPIES else [value])):
+        raise Unsupported("a text of an object that may change")
+    return value.call_method(InstructionTranslator.current_tx(), _COPIES[kind], [], {}) if kind in _COPIES else value
 
 
-def _rounding_integers() -> AbstractContextManager[Any]:
-    """Dynamo would leave an integer that changes as it is in `round(step, -2)`."""
-    stock = InstructionTranslatorBase.call_function
-
-    def call(tx: Any, callee: Any, args: Any, kwargs: Any) -> None:
-        is_rounded = object_of(callee) is round and len(args) + len(kwargs) == 2 and args
-        if is_rounded and isinstance(args[0], SymNodeVariable) and args[0].python_type() is int:
-            args = [ConstantVariable.create(args[0].evaluate_expr()), *args[1:]]
-        return stock(tx, callee, args, kwargs)
-
-    return mock.patch.object(InstructionTranslatorBase, "call_function", call)
+def _is_fixed(value: Any) -> bool:
+    if isinstance(value.realize(), TupleVariable):
+        return all(map(_is_fixed, value.items))
+    if isinstance(value.realize(), ConstantVariable | SymNodeVariable | StringFormatVariable):
+        return True
+    if isinstance(object_of(value), PurePath):
+        return True
+    return value.is_python_constant() and isinstance(value.as_python_constant(), Hashable)

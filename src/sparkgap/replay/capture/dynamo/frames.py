@@ -7,7 +7,6 @@ frame that it cannot cut, as within a loop, runs as Python, and the frames that 
 import inspect
 import logging
 import os
-import random
 import sys
 import types
 import weakref
@@ -25,11 +24,10 @@ from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy
 from torch._dynamo import convert_frame, pgo, trace_rules
 from torch._dynamo.eval_frame import OptimizeContext
 from torch._dynamo.exc import Unsupported
-from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import AttrSource, LocalSource
-from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.types import ConvertFrameReturn
 from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.builder import VariableBuilder
@@ -37,8 +35,17 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from sparkgap.core import locations, torch_private
 from sparkgap.core.locations import Frame
-from sparkgap.replay.capture import effects
-from sparkgap.replay.capture.dynamo import attributes, reasons, rewrites, settings, unknowns
+from sparkgap.replay.capture.dynamo import (
+    attributes,
+    guard_type,
+    is_pythons_draw,
+    is_unseen_list,
+    reasons,
+    rewrites,
+    rules,
+    settings,
+    unknowns,
+)
 from sparkgap.report.record import Unreplayable
 
 MAX_VARIANTS = 12
@@ -200,33 +207,22 @@ class Frames:
     def _on_guard_failure(self, failure: Any) -> None:
         self._failed_guard = self._failed_guard or failure.reason  # The variant that was used last comes first.
 
+    def _stop_at(self, call: rules.Call) -> Any:
+        target = settings.value_of(call.callee)
+        if is_pythons_draw(target):  # Dynamo would draw in float32.
+            raise Unsupported(f"Random.{target.__name__}")
+        is_outside = any(file.startswith(self._outside) for file in _files_of(target))
+        if type(call.callee) is _Unseen or (is_outside and not call.tx.f_code.co_filename.startswith(self._outside)):
+            raise Unsupported(_EXPECTED)
+        try:
+            return call.proceed()
+        except Unreplayable as cause:
+            raise Unsupported(_own(cause)) from None
+
     @contextmanager
     def _intercepting(self) -> Iterator[None]:
-        stock_load, stock_call = InstructionTranslatorBase._load_attr, InstructionTranslatorBase.call_function
         stock_finish, stock_unknown = OutputGraph.compile_subgraph, ShapeEnv.create_unbacked_symint
         stock_wrap = VariableBuilder._wrap
-
-        def load(tx: Any, attribute: Any) -> None:
-            owner, name = tx.stack[-1], getattr(attribute, "argval", attribute)
-            if not _grows(owner, name):
-                return stock_load(tx, attribute)
-            install_guard(owner.source.make_guard(GuardBuilder.TYPE_MATCH))
-            tx.pop()
-            tx.push(_Unseen(source=AttrSource(owner.source, name)))
-
-        def call(tx: Any, callee: Any, args: Any, kwargs: Any) -> None:
-            if settings.counts_list(tx, callee, args):
-                return None
-            target = settings.value_of(callee)
-            if isinstance(getattr(target, "__self__", None), random.Random):  # Dynamo would draw in float32.
-                raise Unsupported(f"Random.{target.__name__}")
-            is_outside = any(file.startswith(self._outside) for file in _files_of(target))
-            if type(callee) is _Unseen or (is_outside and not tx.f_code.co_filename.startswith(self._outside)):
-                raise Unsupported(_EXPECTED)
-            try:
-                return stock_call(tx, callee, args, kwargs)
-            except Unreplayable as cause:
-                raise Unsupported(_own(cause)) from None
 
         def finish(output: Any, tx: Any, reason: Any, *args: Any, **kwargs: Any) -> Any:
             self._end = self._found(_frames(reason.user_stack), reason.reason) if reason.graph_break else None
@@ -251,8 +247,8 @@ class Frames:
             mock.patch.object(VariableBuilder, "_wrap", wrap),
             mock.patch.object(ShapeEnv, "create_unbacked_symint", unknown_size),
             mock.patch.object(OutputGraph, "compile_subgraph", finish),
-            mock.patch.object(InstructionTranslatorBase, "_load_attr", load),
-            mock.patch.object(InstructionTranslatorBase, "call_function", call),
+            rules.for_loads(_growth),
+            rules.for_calls(self._stop_at),
         ):
             yield
 
@@ -304,11 +300,15 @@ class _Unseen(VariableTracker):
     """A method that Python is to call, of an object that Dynamo has not looked at."""
 
 
-def _grows(owner: Any, name: str) -> bool:
-    """Whether this appends to a list that outlives the frame. Dynamo would guard its length, which keeps changing."""
-    if name not in ("append", "extend") or owner.is_realized() or owner.peek_type() not in effects.GROWING:
-        return False
-    return bool(owner.peek_value()) and not isinstance(owner.source, LocalSource)
+def _growth(load: rules.Load) -> Any:
+    """Leave it to Python to append to a list that outlives the frame."""
+    owner = load.owner
+    if load.name not in ("append", "extend") or not is_unseen_list(owner):
+        return None
+    if not owner.peek_value() or isinstance(owner.source, LocalSource):
+        return None
+    guard_type(owner)
+    return _Unseen(source=AttrSource(owner.source, load.name))
 
 
 def _is_pythons(file: str) -> bool:

@@ -5,10 +5,9 @@ from operator import attrgetter
 from typing import Any
 from unittest import mock
 
-import torch
 from torch._dynamo.guards import GuardBuilder
 
-from sparkgap.replay.capture.dynamo import reasons
+from sparkgap.replay.capture.dynamo import IS_OLD, reasons
 
 # A module's other dictionaries of hooks only have notes on the entries of these.
 _hooks = attrgetter("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -17,7 +16,7 @@ _guard_dictionary = GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT
 
 def one_for_all_hooks() -> AbstractContextManager[Any]:
     """A module without hooks gets one guard, in place of six."""
-    if torch.__version__ < "2.11":  # Its builder has other signatures.
+    if IS_OLD:
         return nullcontext()
     return mock.patch.object(GuardBuilder, "EMPTY_NN_MODULE_HOOKS_DICT", _guard_module)
 

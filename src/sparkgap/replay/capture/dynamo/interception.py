@@ -1,6 +1,6 @@
 """Have Dynamo put off the calls that a policy names, and refuse a step that could tell."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 from unittest import mock
@@ -8,24 +8,25 @@ from unittest import mock
 import torch
 import torch._dynamo
 from torch import fx
-from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.output_graph import OutputGraph
-from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
-from torch._dynamo.variables import ConstantVariable, LambdaVariable, TensorVariable, UserFunctionVariable
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables import ConstantVariable, LambdaVariable, TensorVariable
 from torch._dynamo.variables.base import AttributeMutationNew, VariableTracker
-from torch._guards import TracingContext
 
 from sparkgap.core.torch_private import storage_id
 from sparkgap.replay.capture import effects, metric_functions
 from sparkgap.replay.capture.dynamo import (
     example,
+    guard_type,
+    is_unseen_list,
     node_location,
     reads,
     results,
+    rules,
     settings,
     unknowns,
 )
-from sparkgap.replay.capture.dynamo.settings import user_line, value_of
+from sparkgap.replay.capture.dynamo.settings import present_line, value_of
 from sparkgap.replay.capture.policy import Policy, StandIn
 from sparkgap.report.record import Unreplayable
 
@@ -42,33 +43,7 @@ class Interception:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        stock_load, stock_call = InstructionTranslatorBase._load_attr, InstructionTranslatorBase.call_function
         stock_finish = OutputGraph.compile_subgraph
-
-        def load(tx: Any, attribute: Any) -> None:
-            owner, name = tx.stack[-1], getattr(attribute, "argval", attribute)  # torch 2.9 passes the instruction.
-            stand_in = self._growth(owner, name) or _located(self._policy.attribute, value_of(owner), name)
-            if stand_in is None:
-                return stock_load(tx, attribute)
-            tx.pop()
-            method = LambdaVariable(lambda *args, **kwargs: self._inline(tx, stand_in, owner, name, args, kwargs))
-            if stand_in is not effects.store_later:
-                vars(method).update(obj=owner, name=name)  # As Dynamo's own methods say whose they are.
-            tx.push(method)
-
-        def call(tx: Any, callee: Any, args: Any, kwargs: Any) -> None:
-            if settings.counts_list(tx, callee, args):
-                return None
-            stand_in = _located(self._policy.call, value_of(callee))
-            if _is_small_metric(tx, callee, [*args, *kwargs.values()]):
-                functions, line = self._policy.metric_functions, user_line(TracingContext.extract_stack())
-                if not functions.is_put_off(line):
-                    with functions.tracing(line):
-                        return stock_call(tx, callee, args, kwargs)
-                stand_in = effects.call_later
-            if stand_in is None:
-                return stock_call(tx, callee, args, kwargs)
-            tx.push(self._inline(tx, stand_in, callee, "__call__", args, kwargs))
 
         def finish(*args: Any, **kwargs: Any) -> Any:
             with settings.passing_strings_through():
@@ -76,8 +51,8 @@ class Interception:
 
         with (
             mock.patch.object(OutputGraph, "compile_subgraph", finish),
-            mock.patch.object(InstructionTranslatorBase, "_load_attr", load),
-            mock.patch.object(InstructionTranslatorBase, "call_function", call),
+            rules.for_loads(self._method),
+            rules.for_calls(self._call),
         ):
             yield
 
@@ -106,9 +81,28 @@ class Interception:
         if self._before_update is not None:
             _refuse_reading_weights(module, self._before_update)
 
+    def _method(self, load: rules.Load) -> Any:
+        tx, owner, name = load.tx, load.owner, load.name
+        stand_in = self._growth(owner, name) or _located(self._policy.attribute, value_of(owner), name)
+        if stand_in is None:
+            return None
+        method = LambdaVariable(lambda *args, **kwargs: self._inline(tx, stand_in, owner, name, args, kwargs))
+        if stand_in is not effects.store_later:
+            vars(method).update(obj=owner, name=name)  # As Dynamo's own methods say whose they are.
+        return method
+
+    def _call(self, call: rules.Call) -> Any:
+        stand_in = _located(self._policy.call, value_of(call.callee))
+        if _is_small_metric(call):
+            functions, line = self._policy.metric_functions, present_line()
+            if not functions.is_put_off(line):
+                with functions.tracing(line):
+                    return call.proceed()
+            stand_in = effects.call_later
+        return stand_in and self._inline(call.tx, stand_in, call.callee, "__call__", call.args, call.kwargs)
+
     def _growth(self, owner: Any, name: str) -> StandIn | None:
-        """Appending need not look at a list, so its length, which changes at every step, is not guarded."""
-        if name not in ("append", "extend") or owner.is_realized() or owner.peek_type() not in effects.GROWING:
+        if name not in ("append", "extend") or not is_unseen_list(owner):
             return None
         grown = owner.peek_value()
         if (
@@ -116,8 +110,8 @@ class Interception:
             or id(grown) in InstructionTranslator.current_tx().output.side_effects.id_to_variable
         ):
             return None
-        install_guard(owner.source.make_guard(GuardBuilder.TYPE_MATCH))
-        self._grown.append((grown, user_line(TracingContext.extract_stack())))
+        guard_type(owner)
+        self._grown.append((grown, present_line()))
         return effects.store_later
 
     def _inline(self, tx: Any, stand_in: StandIn, owner: Any, name: str, args: Any, kwargs: Any) -> Any:
@@ -129,23 +123,23 @@ class Interception:
             elif not reads.is_read(args[0]) and not isinstance(args[0], TensorVariable):
                 stand_in = effects.extend_later
         # The name comes first, because Dynamo looks at, and so guards, the first argument of any call.
-        function: Any = stand_in
-        return UserFunctionVariable(function).call_function(tx, [ConstantVariable.create(name), owner, *args], kwargs)
+        return rules.inline(tx, stand_in, ConstantVariable.create(name), owner, *args, **kwargs)
 
 
 def _located(question: Callable[..., StandIn | None], *args: Any) -> StandIn | None:
     try:
         return question(*args)
     except Unreplayable as cause:
-        cause.location = user_line(TracingContext.extract_stack())
+        cause.location = present_line()
         raise
 
 
-def _is_small_metric(tx: Any, callee: Any, args: Sequence[Any]) -> bool:
-    if not metric_functions.is_metric_function(value_of(callee)):
+def _is_small_metric(call: rules.Call) -> bool:
+    if not metric_functions.is_metric_function(call.function):
         return False
+    args = [*call.args, *call.kwargs.values()]
     tensors = [example(each.as_proxy().node) for each in args if isinstance(each.realize(), TensorVariable)]
-    is_outermost = not tx.f_code.co_filename.startswith(metric_functions.FOLDER)
+    is_outermost = not call.tx.f_code.co_filename.startswith(metric_functions.FOLDER)
     return is_outermost and sum(map(unknowns.most_elements, tensors)) <= metric_functions.MAX_ELEMENTS
 
 

@@ -7,13 +7,12 @@ from typing import Any
 from unittest import mock
 
 from torch._dynamo.exc import Unsupported
-from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.variables import ConstantVariable, NumpyNdarrayVariable, SetVariable, UserDefinedObjectVariable
 from torch._dynamo.variables.dicts import ConstDictVariable
 from torch._dynamo.variables.lists import TupleVariable
 from torch._dynamo.variables.misc import StringFormatVariable
 
-from sparkgap.replay.capture.effects import GROWING
+from sparkgap.replay.capture.dynamo import guard_type, is_unseen_list
 
 
 @contextmanager
@@ -46,12 +45,11 @@ def _careful(stock: Callable[[Any, Any], bool]) -> Callable[[Any, Any], bool]:
 
 
 def _holds_unseen_list(table: Any, key: Any) -> bool:
-    """A look at the list would guard its length, which changes if the step appends to it."""
     is_plain = isinstance(table, ConstDictVariable) and type(key.realize()) is ConstantVariable
     item = table.maybe_getitem_const(key) if is_plain else None
-    if item is None or item.is_realized() or item.peek_type() not in GROWING:
+    if item is None or not is_unseen_list(item):
         return False
-    install_guard(item.source.make_guard(GuardBuilder.TYPE_MATCH))
+    guard_type(item)
     return True
 
 

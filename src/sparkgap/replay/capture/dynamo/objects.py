@@ -11,10 +11,11 @@ from torch._dynamo.exc import Unsupported
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.source import AttrSource
-from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import ConstantVariable, SetVariable, UserDefinedClassVariable, UserDefinedObjectVariable
 from torch._dynamo.variables.lists import DequeVariable
 from torch._dynamo.variables.misc import RandomVariable
+
+from sparkgap.replay.capture.dynamo import rules
 
 
 @contextmanager
@@ -72,7 +73,7 @@ def _stopping_at_generators() -> AbstractContextManager[Any]:
 
 @contextmanager
 def _stopping_at_hidden_changes() -> Iterator[None]:
-    stock_load, stock_store = InstructionTranslatorBase._load_attr, SideEffects.store_attr
+    stock_store = SideEffects.store_attr
     of_classes: set[str] = set()
 
     def store(changes: Any, owner: Any, name: str, *rest: Any, **options: Any) -> Any:
@@ -82,18 +83,13 @@ def _stopping_at_hidden_changes() -> Iterator[None]:
             raise Unsupported("a property's setter")  # torch 2.9 would call it only after the graph.
         return stock_store(changes, owner, name, *rest, **options)
 
-    def load(tx: Any, attribute: Any) -> None:
-        owner, name = tx.stack[-1], getattr(attribute, "argval", attribute)
-        if name in of_classes and isinstance(owner, UserDefinedObjectVariable):
+    def check(load: rules.Load) -> None:
+        if load.name in of_classes and isinstance(load.owner, UserDefinedObjectVariable):
             raise Unsupported("an attribute that its class has just been given")
-        if name in ("move_to_end", "popitem") and owner.source:  # Dynamo would not keep the order of the keys.
-            raise Unsupported(f"trace method `{name}`")
-        return stock_load(tx, attribute)
+        if load.name in ("move_to_end", "popitem") and load.owner.source:  # Dynamo would lose the order of the keys.
+            raise Unsupported(f"trace method `{load.name}`")
 
-    with (
-        mock.patch.object(SideEffects, "store_attr", store),
-        mock.patch.object(InstructionTranslatorBase, "_load_attr", load),
-    ):
+    with mock.patch.object(SideEffects, "store_attr", store), rules.for_loads(check):
         yield
 
 

@@ -14,48 +14,19 @@ import torch
 from torch._dynamo.exc import ObservedAttributeError
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import GlobalStateSource
-from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import ConstantVariable, UserDefinedClassVariable, UserDefinedObjectVariable
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.dicts import ConstDictVariable
 
-from sparkgap.replay.capture.dynamo import object_of
+from sparkgap.replay.capture.dynamo import IS_OLD, object_of, rules
 
 _OF_MODULES = inspect.getfile(torch.nn.Module)
 """It looks into a module's `__dict__` at each assignment, for entries that are always there."""
-_IS_OLD = torch.__version__ < "2.11"
 
 
 @contextmanager
 def guarding() -> Iterator[None]:
-    stock_load, stock_call = InstructionTranslatorBase._load_attr, InstructionTranslatorBase.call_function
     stock_wrap, stock_get = VariableBuilder._wrap, ConstDictVariable.getitem_const_raise_exception_if_absent
-
-    def load(tx: Any, attribute: Any) -> None:
-        owner, name = tx.stack[-1].realize(), getattr(attribute, "argval", attribute)
-        _guard_attribute(tx, owner, name)
-        try:
-            stock_load(tx, attribute)
-        except ObservedAttributeError:  # The step may catch it.
-            if owner.source and not hasattr(object_of(owner), name):
-                _install(tx, owner.source, name, lambda other: not hasattr(other, name))
-            raise
-
-    def call(tx: Any, callee: Any, args: Any, kwargs: Any) -> None:
-        function = object_of(callee)
-        if (
-            (function is getattr or function is hasattr)
-            and len(args) > 1
-            and type(args[1].realize()) is ConstantVariable
-        ):
-            _guard_attribute(tx, args[0].realize(), object_of(args[1]))
-        elif function is vars and args:
-            _guard_attribute(tx, args[0].realize(), "__dict__")
-        elif function is os.getenv and args and type(args[0].realize()) is ConstantVariable:
-            _guard_value(tx, os, f"the variable {args[0].value}", partial(os.getenv, args[0].value))
-        elif isinstance(function, torch.nn.Module):
-            _guard_attribute(tx, callee.realize(), "forward")
-        return stock_call(tx, callee, args, kwargs)
 
     def wrap(builder: Any, value: Any) -> Any:
         if type(value) is MethodDescriptorType:  # Such as `torch.Tensor.relu`.
@@ -68,12 +39,35 @@ def guarding() -> Iterator[None]:
         return stock_get(table, tx, key)
 
     with (
-        mock.patch.object(InstructionTranslatorBase, "_load_attr", load),
-        mock.patch.object(InstructionTranslatorBase, "call_function", call),
+        rules.for_loads(_guard_load),
+        rules.for_calls(_guard_call),
         mock.patch.object(VariableBuilder, "_wrap", wrap),
         mock.patch.object(ConstDictVariable, "getitem_const_raise_exception_if_absent", get),
     ):
         yield
+
+
+def _guard_load(load: rules.Load) -> Any:
+    tx, owner, name = load.tx, load.owner.realize(), load.name
+    _guard_attribute(tx, owner, name)
+    try:
+        return load.proceed()
+    except ObservedAttributeError:  # The step may catch it.
+        if owner.source and not hasattr(object_of(owner), name):
+            _install(tx, owner.source, name, lambda other: not hasattr(other, name))
+        raise
+
+
+def _guard_call(call: rules.Call) -> None:
+    tx, function, args = call.tx, call.function, call.args
+    if (function is getattr or function is hasattr) and len(args) > 1 and type(args[1].realize()) is ConstantVariable:
+        _guard_attribute(tx, args[0].realize(), object_of(args[1]))
+    elif function is vars and args:
+        _guard_attribute(tx, args[0].realize(), "__dict__")
+    elif function is os.getenv and args and type(args[0].realize()) is ConstantVariable:
+        _guard_value(tx, os, f"the variable {args[0].value}", partial(os.getenv, args[0].value))
+    elif isinstance(function, torch.nn.Module):
+        _guard_attribute(tx, call.callee.realize(), "forward")
 
 
 def _guard_attribute(tx: Any, variable: Any, name: str) -> None:
@@ -85,7 +79,7 @@ def _guard_attribute(tx: Any, variable: Any, name: str) -> None:
         elif type(inspect.getattr_static(type(owner), name, None)) in (FunctionType, property):
             _guard_class(tx, type(owner), name)
     elif isinstance(variable, UserDefinedClassVariable):
-        if (_IS_OLD or not variable.source) and ConstantVariable.is_literal(inspect.getattr_static(owner, name, None)):
+        if (IS_OLD or not variable.source) and ConstantVariable.is_literal(inspect.getattr_static(owner, name, None)):
             _guard_class(tx, owner, name)
     elif isinstance(owner, ModuleType | FunctionType) and name not in vars(owner) and not name.startswith("__"):
         _guard_value(tx, owner, f"{owner.__name__}.{name}", partial(vars(owner).__contains__, name))
@@ -104,7 +98,7 @@ def _guard_value(tx: Any, owner: Any, name: str, read: Callable[[], Any]) -> Non
 def _install(tx: Any, source: Any, name: str, holds: Callable[[Any], bool], owner: int = 0) -> None:
     def add(builder: Any, guard: Any) -> None:
         text = f"{guard.name}.{name}" if guard.name else name
-        builder.get_guard_manager(guard).add_lambda_guard(holds, [text], *(() if _IS_OLD else (None,)))
+        builder.get_guard_manager(guard).add_lambda_guard(holds, [text], *(() if IS_OLD else (None,)))
 
     installed = vars(tx.output).setdefault("guards_of_sparkgap", set())
     if (source, owner, name) not in installed:

@@ -13,7 +13,6 @@ from unittest import mock
 import numpy as np
 import torch
 from torch import Tensor
-from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import (
     BuiltinVariable,
     ConstantVariable,
@@ -21,16 +20,15 @@ from torch._dynamo.variables import (
     SymNodeVariable,
     TensorVariable,
     UserDefinedObjectVariable,
-    UserFunctionVariable,
 )
 from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.misc import StringFormatVariable
 from torch._dynamo.variables.torch import BaseTorchVariable
-from torch._guards import TracingContext
 
 from sparkgap.replay.capture import effects
-from sparkgap.replay.capture.dynamo import answers, example, reasons, scalars, stand_ins
-from sparkgap.replay.capture.dynamo.settings import checking_comparisons, may_catch, user_line, value_of
+from sparkgap.replay.capture.dynamo import answers, example, reasons, rules, scalars, stand_ins
+from sparkgap.replay.capture.dynamo.rules import inline
+from sparkgap.replay.capture.dynamo.settings import checking_comparisons, may_catch, present_line
 from sparkgap.report.record import Unreplayable
 
 _METHODS = ("item", "tolist", "cpu")
@@ -79,50 +77,46 @@ def refuse_if_read(variable: Any) -> None:
 
 def text(tx: Any, template: str, args: Sequence[Any], kwargs: dict[str, Any]) -> VariableTracker:
     """What `template.format` will give."""
-    cause = next((each.cause for each in args if is_read(each)), reasons.of("Tensor.item()", _line()))
+    cause = next((each.cause for each in args if is_read(each)), reasons.of("Tensor.item()", present_line()))
     if may_catch(tx):
         raise cause.fresh()
-    return _Read(_inline(tx, effects.format_later, ConstantVariable.create(template), *args, **kwargs), str, cause)
+    return _Read(inline(tx, effects.format_later, ConstantVariable.create(template), *args, **kwargs), str, cause)
 
 
 @contextmanager
 def putting_off() -> Iterator[None]:
-    stock_load, stock_call = InstructionTranslatorBase._load_attr, InstructionTranslatorBase.call_function
     stock_builtin = BuiltinVariable.call_function
-
-    def load(tx: Any, attribute: Any) -> None:
-        owner, name = tx.stack[-1], getattr(attribute, "argval", attribute)
-        if type(owner) is _Read and owner.kind is Tensor and name == "is_cpu":
-            tx.stack[-1] = ConstantVariable.create(True)
-        elif _tensor_of(owner, name) is not None:
-            tx.stack[-1] = LambdaVariable(lambda *args, **kwargs: _method(tx, owner, name, args, kwargs))
-        else:
-            stock_load(tx, attribute)
-
-    def call(tx: Any, callee: Any, args: Any, kwargs: Any) -> None:
-        function = value_of(callee)
-        if function is put_off_stores:
-            return tx.push(_store_later(tx))
-        if (function is float or function is int) and len(args) == 1 and _tensor_of(args[0], "item") is not None:
-            args = [_method(tx, args[0], "item", (), {})]
-        if not isinstance(callee.realize(), BaseTorchVariable | BuiltinVariable):
-            return stock_call(tx, callee, args, kwargs)
-        result = _computed(tx, function, args, kwargs)
-        if result is None:
-            return stock_call(tx, callee, args, kwargs)
-        tx.push(result)
 
     def builtin(variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         result = _computed(tx, variable.fn, args, kwargs)
         return stock_builtin(variable, tx, args, kwargs) if result is None else result
 
     with (
-        mock.patch.object(InstructionTranslatorBase, "_load_attr", load),
-        mock.patch.object(InstructionTranslatorBase, "call_function", call),
+        rules.for_loads(_load),
+        rules.for_calls(_call),
         mock.patch.object(BuiltinVariable, "call_function", builtin),
         checking_comparisons(refuse_if_read),
     ):
         yield
+
+
+def _load(load: rules.Load) -> Any:
+    tx, owner, name = load.tx, load.owner, load.name
+    if type(owner) is _Read and owner.kind is Tensor and name == "is_cpu":
+        return ConstantVariable.create(True)
+    if _tensor_of(owner, name) is None:
+        return None
+    return LambdaVariable(lambda *args, **kwargs: _method(tx, owner, name, args, kwargs))
+
+
+def _call(call: rules.Call) -> Any:
+    tx, function, args = call.tx, call.function, call.args
+    if function is put_off_stores:
+        return _store_later(tx)
+    if (function is float or function is int) and len(args) == 1 and _tensor_of(args[0], "item") is not None:
+        call.args = [_method(tx, args[0], "item", (), {})]
+    is_builtin = isinstance(call.callee.realize(), BaseTorchVariable | BuiltinVariable)
+    return _computed(tx, function, call.args, call.kwargs) if is_builtin else None
 
 
 def _tensor_of(owner: Any, name: str) -> Tensor | None:
@@ -143,13 +137,13 @@ def _tensor_of(owner: Any, name: str) -> Tensor | None:
 def _method(tx: Any, owner: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> _Read:
     tensor = _tensor_of(owner, name)
     assert tensor is not None
-    cause = reasons.of(".numpy()" if name in ("cpu", "tolist") else "Tensor.item()", _line())
+    cause = reasons.of(".numpy()" if name in ("cpu", "tolist") else "Tensor.item()", present_line())
     if args or kwargs:
         raise cause
     if type(owner) is _Read and name != "item":
         cause = owner.cause
     operand = owner.later if type(owner) is _Read else owner
-    later = _inline(tx, effects.read_later, ConstantVariable.create(name), operand)
+    later = inline(tx, effects.read_later, ConstantVariable.create(name), operand)
     if name in ("cpu", "detach", "clone"):
         return _Read(later, Tensor, cause, tensor.detach() if name == "detach" else tensor)
     if name == "numpy":
@@ -157,7 +151,7 @@ def _method(tx: Any, owner: Any, name: str, args: Sequence[Any], kwargs: dict[st
     if name == "tolist" and tensor.dim():
         return _Read(later, list, cause)
     number = _Read(later, float if tensor.is_floating_point() else int, cause)
-    number.on_device = None if type(owner) is _Read else _inline(tx, stand_ins.number_in, owner)
+    number.on_device = None if type(owner) is _Read else inline(tx, stand_ins.number_in, owner)
     return number
 
 
@@ -183,7 +177,7 @@ def _computed(tx: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any
     if (function in (min, max) and len(set(kinds)) > 1) or (function is operator.pow and float not in kinds):
         read.refuse()
     values = [each.later if type(each) is _Read else each for each in operands]
-    later = _inline(tx, effects.read_later, ConstantVariable.create(name), *values)
+    later = inline(tx, effects.read_later, ConstantVariable.create(name), *values)
     result = _Read(later, type(function(*(kind(2) for kind in kinds))), read.cause)
     result.on_device = read.on_device and _on_device(tx, function, read, [a for a in operands if a is not read])
     return result
@@ -201,13 +195,5 @@ def _store_later(tx: Any) -> Any:
     for owner, stores in list(tx.output.side_effects.store_attr_mutations.items()):
         is_lasting = isinstance(owner, UserDefinedObjectVariable) and owner.source is not None
         for name in [name for name, value in stores.items() if type(value) is _Read] if is_lasting else ():
-            _inline(tx, effects.assign_later, ConstantVariable.create(name), owner, stores.pop(name))
+            inline(tx, effects.assign_later, ConstantVariable.create(name), owner, stores.pop(name))
     return ConstantVariable.create(None)
-
-
-def _inline(tx: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return UserFunctionVariable(function).call_function(tx, list(args), kwargs)
-
-
-def _line() -> str | None:
-    return user_line(TracingContext.extract_stack())

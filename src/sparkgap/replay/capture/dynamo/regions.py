@@ -10,11 +10,11 @@ from unittest import mock
 
 from torch._dynamo.exc import Unsupported
 from torch._dynamo.side_effects import SideEffects
-from torch._dynamo.variables import ConstantVariable, UserDefinedObjectVariable, UserFunctionVariable
+from torch._dynamo.variables import ConstantVariable, UserDefinedObjectVariable
 from torch._dynamo.variables.base import is_side_effect_safe
 from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
 
-from sparkgap.replay.capture.dynamo import reasons
+from sparkgap.replay.capture.dynamo import reasons, rules
 
 
 @contextmanager
@@ -40,8 +40,7 @@ def _watching(graph: Any) -> Iterator[None]:
         if not is_known or graph.current_tracer.parent is not outside or is_side_effect_safe(owner.mutation_type):
             return stock(changes, owner, name, value, *rest, **options)
         if (owner, name) not in before:
-            read: Any = UserFunctionVariable(_read)  # type: ignore[arg-type]
-            before[owner, name] = read.call_function(graph.current_tx, [owner, ConstantVariable.create(name)], {})
+            before[owner, name] = rules.inline(graph.current_tx, _read, owner, ConstantVariable.create(name))
         after[owner, name] = value
         with mock.patch.object(graph.current_tracer, "unsafe_allow_externally_visible_side_effects", True):
             return stock(changes, owner, name, value, *rest, **options)

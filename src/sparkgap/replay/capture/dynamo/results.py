@@ -7,15 +7,13 @@ from typing import Any
 from unittest import mock
 
 from torch._dynamo import polyfills
-from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import BuiltinVariable
 from torch._dynamo.variables.torch import BaseTorchVariable
-from torch._guards import TracingContext
 
 from sparkgap.core import locations
 from sparkgap.replay.capture import effects
-from sparkgap.replay.capture.dynamo import reasons
-from sparkgap.replay.capture.dynamo.settings import checking_comparisons, user_line, value_of
+from sparkgap.replay.capture.dynamo import reasons, rules
+from sparkgap.replay.capture.dynamo.settings import checking_comparisons, present_line
 
 _ATTRIBUTES = ("detach", "mean", "item")
 _FUNCTIONS = (
@@ -31,22 +29,7 @@ def is_later(variable: Any) -> bool:
 
 @contextmanager
 def hiding() -> Iterator[None]:
-    stock_load, stock_call = InstructionTranslatorBase._load_attr, InstructionTranslatorBase.call_function
     stock_builtin = BuiltinVariable.call_function
-
-    def load(tx: Any, attribute: Any) -> None:
-        if getattr(attribute, "argval", attribute) not in _ATTRIBUTES and not _is_ours(tx):
-            _refuse_if_later(tx.stack[-1])
-        return stock_load(tx, attribute)
-
-    def call(tx: Any, callee: Any, args: Any, kwargs: Any) -> None:
-        if value_of(callee) is effects.refuse:
-            raise reasons.of(args[0].as_python_constant(), user_line(TracingContext.extract_stack()))
-        if isinstance(callee.realize(), BaseTorchVariable):
-            _check(tx, None, args)
-        elif type(callee.realize()).__module__ == BuiltinVariable.__module__:  # Some have classes of their own.
-            _check(tx, callee.as_python_constant(), args)
-        return stock_call(tx, callee, args, kwargs)
 
     def builtin(variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         if variable.fn is not getattr:  # Dynamo loads each attribute with it.
@@ -54,12 +37,27 @@ def hiding() -> Iterator[None]:
         return stock_builtin(variable, tx, args, kwargs)
 
     with (
-        mock.patch.object(InstructionTranslatorBase, "_load_attr", load),
-        mock.patch.object(InstructionTranslatorBase, "call_function", call),
+        rules.for_loads(_check_load),
+        rules.for_calls(_check_call),
         mock.patch.object(BuiltinVariable, "call_function", builtin),
         checking_comparisons(_refuse_if_later),
     ):
         yield
+
+
+def _check_load(load: rules.Load) -> None:
+    if load.name not in _ATTRIBUTES and not _is_ours(load.tx):
+        _refuse_if_later(load.owner)
+
+
+def _check_call(call: rules.Call) -> None:
+    callee = call.callee.realize()
+    if call.function is effects.refuse:
+        raise reasons.of(call.args[0].as_python_constant(), present_line())
+    if isinstance(callee, BaseTorchVariable):
+        _check(call.tx, None, call.args)
+    elif type(callee).__module__ == BuiltinVariable.__module__:  # Some have classes of their own.
+        _check(call.tx, callee.as_python_constant(), call.args)
 
 
 def _is_ours(tx: Any) -> bool:
@@ -76,4 +74,4 @@ def _check(tx: Any, function: Any, args: Any) -> None:
 
 def _refuse_if_later(variable: Any) -> None:
     if is_later(variable):
-        raise reasons.of("a result that comes later", user_line(TracingContext.extract_stack()))
+        raise reasons.of("a result that comes later", present_line())

@@ -25,7 +25,7 @@ from torch.distributions.utils import lazy_property
 from torch.nn import functional as F
 
 from sparkgap.replay.capture import masks, nodes
-from sparkgap.replay.capture.dynamo import EXAMPLE, example, faking, masking, object_of, stand_ins, subscripts_of
+from sparkgap.replay.capture.dynamo import EXAMPLE, example, faking, masking, object_of, rules, stand_ins, subscripts_of
 
 _VALIDATING = {
     Distribution.__init__.__code__: (torch._is_all_true, "a value of {param} that its constraint does not allow"),
@@ -49,7 +49,7 @@ def rewriting() -> Iterator[None]:
         masking.marking(),  # It sees an index last, once constant masks are gone.
         faking.answering_for_data(),
         _standing_in(),
-        _validating_later(),
+        rules.for_calls(_validate_later),
         _indexing_by_constants(),
         _stopping_at_packed_sequences(),
     ):
@@ -89,33 +89,27 @@ def _stopping_at_packed_sequences() -> Iterator[None]:
         yield
 
 
-@contextmanager
-def _validating_later() -> Iterator[None]:
-    stock = InstructionTranslatorBase.call_function
-
-    def call(tx: Any, callee: Any, args: Any, kwargs: Any) -> None:
-        if _checks_tensor(callee, args) and not kwargs:
-            _require(tx, args[0].call_method(tx, "all", [], {}), "A check", "has failed.")
-            return tx.push(ConstantVariable.create(None))
-        if object_of(callee) is F.gaussian_nll_loss:  # As one operation, it would hide its check.
-            callee = UserFunctionVariable(F.gaussian_nll_loss)
-        if tx.f_code is F.gaussian_nll_loss.__code__ and object_of(callee) is torch.any:
-            holds = args[0].call_method(tx, "logical_not", [], {}).call_method(tx, "all", [], {})
-            _require(tx, holds, "gaussian_nll_loss", "got a negative variance.")
-            return tx.push(ConstantVariable.create(False))
-        if tx.f_code not in _VALIDATING:
-            return stock(tx, callee, args, kwargs)
-        if (answer := _about_a_class(callee.realize(), args)) is not None:
-            return tx.push(answer)
-        stock(tx, callee, args, kwargs)
-        (test, given), result, names = _VALIDATING[tx.f_code], tx.stack[-1], tx.symbolic_locals
-        if isinstance(result, TensorVariable) and result.as_proxy().node.target == test:
-            given = given.format(param=names["param"].as_python_constant()) if "{" in given else given
-            _require(tx, result, names["self"].python_type().__name__, f"got {given}.")
-            tx.stack[-1] = ConstantVariable.create(True)
-
-    with mock.patch.object(InstructionTranslatorBase, "call_function", call):
-        yield
+def _validate_later(call: rules.Call) -> Any:
+    tx, args = call.tx, call.args
+    if _checks_tensor(call.callee, args) and not call.kwargs:
+        _require(tx, args[0].call_method(tx, "all", [], {}), "A check", "has failed.")
+        return ConstantVariable.create(None)
+    if call.function is F.gaussian_nll_loss:  # As one operation, it would hide its check.
+        call.callee = UserFunctionVariable(F.gaussian_nll_loss)
+    if tx.f_code is F.gaussian_nll_loss.__code__ and call.function is torch.any:
+        holds = args[0].call_method(tx, "logical_not", [], {}).call_method(tx, "all", [], {})
+        _require(tx, holds, "gaussian_nll_loss", "got a negative variance.")
+        return ConstantVariable.create(False)
+    if tx.f_code not in _VALIDATING:
+        return None
+    if (answer := _about_a_class(call.callee.realize(), args)) is not None:
+        return answer
+    (test, given), result, names = _VALIDATING[tx.f_code], call.proceed(), tx.symbolic_locals
+    if not isinstance(result, TensorVariable) or result.as_proxy().node.target != test:
+        return result
+    given = given.format(param=names["param"].as_python_constant()) if "{" in given else given
+    _require(tx, result, names["self"].python_type().__name__, f"got {given}.")
+    return ConstantVariable.create(True)
 
 
 def _require(tx: Any, holds: Any, subject: str, complaint: str) -> None:

@@ -21,7 +21,7 @@ from torch._dynamo.symbolic_convert import (
     InstructionTranslator,
     compare_op_handlers,
 )
-from torch._dynamo.variables import ConstantVariable, TensorVariable
+from torch._dynamo.variables import TensorVariable
 from torch._dynamo.variables.dicts import ConstDictVariable
 from torch._dynamo.variables.functions import WrapperUserFunctionVariable
 from torch._dynamo.variables.lazy import LazyVariableTracker
@@ -89,7 +89,7 @@ def compiling() -> Iterator[None]:
         if isinstance(cached, functools._lru_cache_wrapper) and locations.is_users(cached):
             raise Unreplayable(
                 f"calls {cached.__name__}(), whose cache Dynamo would bypass",
-                user_line(TracingContext.extract_stack()),
+                present_line(),
                 "Compute the value once, outside the step.",
             )
         return stock_call(self, tx, *args, **kwargs)
@@ -205,12 +205,9 @@ def is_switched_off() -> bool:
     return os.environ.get("TORCHDYNAMO_DISABLE") == "1" or torch._dynamo.config.disable
 
 
-def counts_list(tx: Any, callee: Any, args: Any) -> bool:
-    """Answer `len` of a list. Dynamo would first ask whether the items are constants, and so guard each string."""
-    is_count = value_of(callee) is len and len(args) == 1 and type(args[0].realize()) is ListVariable
-    if is_count:
-        tx.push(ConstantVariable.create(len(args[0].items)))
-    return is_count
+def present_line() -> str | None:
+    """The user's line that Dynamo is reading."""
+    return user_line(TracingContext.extract_stack())
 
 
 def user_line(stack: Any) -> str | None:

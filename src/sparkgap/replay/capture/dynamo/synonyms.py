@@ -2,20 +2,19 @@
 
 import math
 import operator
-from collections.abc import Iterator, Sized
-from contextlib import contextmanager
+from collections.abc import Sized
+from contextlib import AbstractContextManager
 from dataclasses import is_dataclass
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
 from torch._dynamo.exc import Unsupported
 from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import (
     BuiltinVariable,
     ConstantVariable,
+    ListVariable,
     NumpyNdarrayVariable,
     SymNodeVariable,
     TensorVariable,
@@ -24,23 +23,25 @@ from torch._dynamo.variables import (
 from torch.utils.data import DataLoader, Dataset
 
 from sparkgap.core import locations
-from sparkgap.replay.capture.dynamo import object_of
+from sparkgap.replay.capture.dynamo import object_of, rules
 
 
-@contextmanager
-def respelling() -> Iterator[None]:
-    stock = InstructionTranslatorBase.call_function
+def respelling() -> AbstractContextManager[None]:
+    return rules.for_calls(_respelled)
 
-    def call(tx: Any, callee: Any, args: Any, kwargs: Any) -> None:
-        function = object_of(callee)
-        respell = next((respell for known, respell in _RULES if known is function), None)
-        result = respell(tx, args, kwargs) if respell and args else None
-        if result is None:
-            return stock(tx, callee, args, kwargs)
-        tx.push(result)
 
-    with mock.patch.object(InstructionTranslatorBase, "call_function", call):
-        yield
+def _respelled(call: rules.Call) -> Any:
+    function = call.function
+    respell = next((respell for known, respell in _RULES if known is function), None)
+    return respell(call.tx, call.args, call.kwargs) if respell and call.args else None
+
+
+def _round(tx: Any, args: Any, kwargs: Any) -> Any:
+    """Dynamo would leave an integer that changes as it is in `round(step, -2)`."""
+    if len(args) + len(kwargs) != 2 or not isinstance(args[0], SymNodeVariable) or args[0].python_type() is not int:
+        return None
+    number = ConstantVariable.create(args[0].evaluate_expr())
+    return BuiltinVariable(round).call_function(tx, [number, *args[1:]], kwargs)
 
 
 def _power(tx: Any, args: Any, kwargs: Any) -> Any:
@@ -60,10 +61,17 @@ def _variable(tx: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _length(tx: Any, args: Any, kwargs: Any) -> Any:
+    if len(args) > 1 or kwargs:
+        return None
+    if type(data := args[0].realize()) is ListVariable:
+        # Dynamo would first ask whether the items are constants, and so guard each string.
+        return ConstantVariable.create(len(data.items))
+    return _length_of_data(data)
+
+
+def _length_of_data(data: Any) -> Any:
     """Dynamo reads no `__len__` of torch's loaders and datasets. The guard calls it at each step."""
-    data = args[0].realize()
-    value = object_of(data)
-    if len(args) > 1 or kwargs or data.source is None or not _has_torchs_length(value):
+    if data.source is None or not _has_torchs_length(value := object_of(data)):
         return None
     if not isinstance(getattr(value, "dataset", value), Sized) or not len(value):  # type: ignore[arg-type]
         return None
@@ -106,6 +114,7 @@ _RULES = (
     (isinstance, _is_instance),
     (torch.is_tensor, _is_tensor),
     (str, _text),
+    (round, _round),
     (pow, _power),
     (math.exp, _exponential),
     (torch.autograd.Variable, _variable),

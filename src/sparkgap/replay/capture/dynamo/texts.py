@@ -8,20 +8,19 @@ from unittest import mock
 
 from torch import Tensor
 from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
-from torch._dynamo.variables import ConstantVariable, TensorVariable, UserFunctionVariable
+from torch._dynamo.variables import ConstantVariable, TensorVariable
 from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.misc import StringFormatVariable
 
 from sparkgap.core import locations
 from sparkgap.replay.capture import effects
-from sparkgap.replay.capture.dynamo import object_of, reads, results
+from sparkgap.replay.capture.dynamo import reads, results, rules
 from sparkgap.replay.capture.dynamo.settings import handling
 
 
 @contextmanager
 def putting_off() -> Iterator[None]:
     stock_create, stock_build = StringFormatVariable.create, InstructionTranslatorBase.BUILD_STRING
-    stock_call = InstructionTranslatorBase.call_function
 
     def create(template: str, args: Any, kwargs: Any) -> Any:
         tx = InstructionTranslator.current_tx().output.current_tx
@@ -34,18 +33,19 @@ def putting_off() -> Iterator[None]:
             return stock_build(tx, instruction)
         tx.push(reads.text(tx, "{}" * instruction.arg, tx.popn(instruction.arg), {}))
 
-    def call(tx: Any, callee: Any, args: Any, kwargs: Any) -> None:
-        if object_of(callee) is not warnings.warn:
-            return stock_call(tx, callee, args, kwargs)
-        stand_in: Any = effects.warn_later
-        tx.push(UserFunctionVariable(stand_in).call_function(tx, [ConstantVariable.create(_stack(tx)), *args], kwargs))
-
     with (
         mock.patch.object(StringFormatVariable, "create", create),
         handling("BUILD_STRING", build),
-        mock.patch.object(InstructionTranslatorBase, "call_function", call),
+        rules.for_calls(_warning),
     ):
         yield
+
+
+def _warning(call: rules.Call) -> Any:
+    if call.function is not warnings.warn:
+        return None
+    stack = ConstantVariable.create(_stack(call.tx))
+    return rules.inline(call.tx, effects.warn_later, stack, *call.args, **call.kwargs)
 
 
 def _waits_for_device(tx: Any, values: list[Any]) -> bool:

@@ -9,11 +9,9 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import numpy as np
 from torch import Tensor
-from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import (
     ConstantVariable,
     LambdaVariable,
@@ -21,11 +19,10 @@ from torch._dynamo.variables import (
     SymNodeVariable,
     TensorVariable,
 )
-from torch._guards import TracingContext
 
 from sparkgap.replay.capture import nodes
-from sparkgap.replay.capture.dynamo import answers, example, object_of, reasons
-from sparkgap.replay.capture.dynamo.settings import may_catch, user_line
+from sparkgap.replay.capture.dynamo import answers, example, is_pythons_draw, reasons, rules
+from sparkgap.replay.capture.dynamo.settings import may_catch, present_line
 from sparkgap.report.record import Unreplayable
 
 _DRAWS = (
@@ -39,7 +36,6 @@ _OF_MATH = (math.log, math.log10, math.log1p, math.expm1)
 
 @contextmanager
 def computing_on_host() -> Iterator[None]:
-    stock_load, stock_call = InstructionTranslatorBase._load_attr, InstructionTranslatorBase.call_function
     causes: dict[str, Unreplayable] = {}
 
     def unknown(tx: Any, sign: str, function: Any, args: Any) -> Any:
@@ -49,32 +45,28 @@ def computing_on_host() -> Iterator[None]:
         symbols = tx.output.shape_env
         with symbols.ignore_fresh_unbacked_symbols():
             number = symbols.create_unbacked_symfloat()
-        causes[str(number)] = reasons.of(sign, user_line(TracingContext.extract_stack()))
+        causes[str(number)] = reasons.of(sign, present_line())
         return SymNodeVariable.create(tx, proxy, number)
 
-    def load(tx: Any, attribute: Any) -> None:
-        owner = tx.stack[-1]
-        if getattr(attribute, "argval", attribute) != "item" or not _is_float_on_host(tx, owner):
-            return stock_load(tx, attribute)
-        tx.stack[-1] = LambdaVariable(lambda: unknown(tx, "Tensor.item()", Tensor.item, [owner]))
+    def item(load: rules.Load) -> Any:
+        if load.name != "item" or not _is_float_on_host(load.tx, load.owner):
+            return None
+        return LambdaVariable(lambda: unknown(load.tx, "Tensor.item()", Tensor.item, [load.owner]))
 
-    def call(tx: Any, callee: Any, args: Any, kwargs: Any) -> None:
-        function = object_of(callee)
+    def number(call: rules.Call) -> Any:
+        tx, function, args = call.tx, call.function, call.args
         if function is float and len(args) == 1 and _is_float_on_host(tx, args[0]):
-            return tx.push(unknown(tx, "Tensor.item()", Tensor.item, args))
-        sign = None if kwargs else _sign_of(function, args)
+            return unknown(tx, "Tensor.item()", Tensor.item, args)
+        sign = None if call.kwargs else _sign_of(function, args)
         if sign and _is_in_the_open(tx):
-            return tx.push(unknown(tx, sign, function, args))
-        if causes and isinstance(getattr(function, "__self__", None), random.Random):
+            return unknown(tx, sign, function, args)
+        if causes and is_pythons_draw(function):
             # Dynamo would make this draw ahead of the graph, and so ahead of the earlier ones.
-            raise reasons.of("RandomState", user_line(TracingContext.extract_stack()))
-        return stock_call(tx, callee, args, kwargs)
+            raise reasons.of("RandomState", present_line())
+        return None
 
     try:
-        with (
-            mock.patch.object(InstructionTranslatorBase, "_load_attr", load),
-            mock.patch.object(InstructionTranslatorBase, "call_function", call),
-        ):
+        with rules.for_loads(item), rules.for_calls(number):
             yield
     except Exception as error:
         named = [name for name in re.findall(r"\w+", str(error).split("from user code")[0]) if name in causes]
