@@ -26,6 +26,7 @@ from sparkgap.replay.capture.dynamo import (
     reasons,
     results,
     rewrites,
+    savings,
     settings,
     texts,
     unforeseen,
@@ -75,12 +76,13 @@ class GuardedMethod:
         """Call a variant whose guards hold, or return MISS. Never compiles."""
         weak = weakref.proxy(self)  # Dynamo keeps its callbacks for the life of the process.
         rewrites.keep_validation()
-        self._compile = torch._dynamo.optimize(
-            lambda graph, inputs: weak._backend(graph, inputs),
-            nopython=True,
-            guard_fail_fn=lambda failure: weak._on_guard_failure(failure),
-            guard_export_fn=lambda guards: weak._on_guards(guards),
-        )(self._function)
+        with savings.without_debugger():
+            self._compile = torch._dynamo.optimize(
+                lambda graph, inputs: weak._backend(graph, inputs),
+                nopython=True,
+                guard_fail_fn=lambda failure: weak._on_guard_failure(failure),
+                guard_export_fn=lambda guards: weak._on_guards(guards),
+            )(self._function)
 
     def compile_and_run(self, owner: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Add a variant for the present state and call it. Raises Unreplayable before the method has any effect."""

@@ -41,6 +41,7 @@ from sparkgap.replay.capture.dynamo import (
     oversights,
     regions,
     rewrites,
+    savings,
     synonyms,
 )
 from sparkgap.replay.capture.dynamo.guards import one_for_all_hooks
@@ -118,15 +119,10 @@ def compiling() -> Iterator[None]:
         hugging_face.capturing(),
         regions.allowing_restored_attributes(),
         one_for_all_hooks(),
+        savings.saving(),
         mock.patch.object(WrapperUserFunctionVariable, "call_function", call_wrapper),
         mock.patch.object(OutputGraph, "__init__", make_graph),
         mock.patch.object(ListVariable, "call_method", call_list),
-        # It would tokenize each source file, for the sake of a log line.
-        mock.patch("torch._dynamo.symbolic_convert.get_funcname", lambda *_: None),
-        # It would flush the processor's caches to time the guards, for the sake of another.
-        mock.patch("torch._dynamo.guards.profile_guard_manager", lambda *_: 0.0),
-        # It would ask each tensor at each step whether its sizes are marked as dynamic. A program's never are.
-        mock.patch.object(torch._C._dynamo.guards.GuardManager, "add_dimension_marking_guard", _nothing, create=True),
         # It would write capturable=True into an optimizer's groups, and move its counts to the device.
         mock.patch("torch._dynamo.variables.builder.OptimizerVariable", UserDefinedObjectVariable),
         mock.patch("torch._dynamo.variables.builder.OptimizerSource", lambda source: source),
@@ -140,10 +136,6 @@ def compiling() -> Iterator[None]:
             stack.enter_context(change)
         warnings.filterwarnings("ignore", module=r"torch\._(dynamo|subclasses)")
         yield
-
-
-def _nothing(*_: Any) -> None:
-    return None
 
 
 @contextmanager
