@@ -9,7 +9,7 @@ from collections import OrderedDict
 import lightning as L
 import pytest
 import torch
-from harness import Counts, Net, assert_same, fit, trainer
+from harness import Counts, Net, assert_same, fit, in_new_process, trainer
 from torch import nn
 
 from sparkgap.core import torch_private
@@ -100,6 +100,19 @@ class TestDynamo:
         assert method.run(owner, "step", (x,), {}) is MISS and not owner.called
         method.compile_and_run(owner, "step", (x,), {})
         assert method.last_change()[0] == "self.factor"
+
+    def test_a_capture_imports_no_other_compiler(self):
+        in_new_process("""
+            import sys, torch
+            from sparkgap.replay.capture.dynamo.method import GuardedMethod
+            from sparkgap.replay.capture.policy import Policy
+
+            before = set(sys.modules)
+            method = GuardedMethod(lambda graph, inputs: graph.forward, Policy(), ["x"])
+            assert method.compile_and_run(torch.nn.Linear(2, 3), "forward", (torch.ones(2),), {}).shape == (3,)
+            heavy = {"torch._functorch.aot_autograd", "torch.export._trace", "torch._dynamo.debug_utils"}
+            assert not heavy & (set(sys.modules) - before)
+        """)
 
     @pytest.mark.skipif(torch.__version__ < "2.13", reason="Older versions have another guard, which stays.")
     def test_dynamo_guards_no_mark_of_a_dynamic_size(self):

@@ -84,3 +84,14 @@ def test_a_change_between_steps_is_noticed(name, monkeypatch):
     change(state)
     assert step.method.run(step, "function", (x, state), {}) is MISS
     assert step(x, state) == 2
+
+
+@pytest.mark.contract
+def test_a_function_reads_its_own_globals_whatever_their_name():
+    """As in a script under cProfile, or a file that is loaded by its path."""
+    scope, x = {"__name__": __name__, "VARIABLE": 2}, torch.ones(())
+    exec("def scale(x): return x * len(str(VARIABLE))", scope)
+    step = Captured(scope["scale"])
+    assert step(x) == 1
+    scope["VARIABLE"] = 20
+    assert step(x) == 2

@@ -39,6 +39,7 @@ class Reading(Net):
     def __init__(self):
         super().__init__()
         self.total, self.meter, self.totals, self.table = 0.0, Meter(), Totals(), {"loss": 0.0}
+        self.row = [0.0]
 
     def train_dataloader(self):
         return loader(8)
@@ -49,6 +50,7 @@ class Reading(Net):
 
     def on_train_batch_end(self, output, *_):
         self.seen.append([output["extra"], self.total, dict(vars(self.meter)), self.totals.loss, dict(self.table)])
+        self.seen.append(self.row[0])
 
 
 def described(value):
@@ -84,6 +86,7 @@ def summed(self, loss, hits, labels):
     self.meter.update(hits.float().mean().item(), len(hits))
     self.totals.loss = loss.item()
     self.totals.loss = self.totals.loss * 2
+    self.table["loss"] += loss.item()
     return self.total
 
 
@@ -94,6 +97,31 @@ def test_replayed_whole_with_the_cpus_values_and_types(use):
     assert_same(described(run.module.seen), described(expected.module.seen), 2e-5)
     assert_same(run.trainer.logger.rows, expected.trainer.logger.rows, 2e-5)
     assert run.steps == (8, 0)
+
+
+COUNT, TOTAL = 0, 0.0
+
+
+def test_a_script_keeps_counts_and_sums_in_its_variables(on_xla, monkeypatch):  # noqa: F811
+    def run(fabric):
+        monkeypatch.setitem(globals(), "COUNT", 0)
+        monkeypatch.setitem(globals(), "TOTAL", 0.0)
+        loop, last = Loop(fabric), 0.0
+
+        @replay
+        def step(batch):
+            global COUNT, TOTAL
+            nonlocal last
+            last = loop.zero_first(batch, 0).item()
+            TOTAL += last
+            COUNT += 1
+
+        for batch in fabric.setup_dataloaders(loader(8)):
+            step(batch)
+        return [COUNT, TOTAL, last], step.report().replayed_steps
+
+    (expected, _), (found, whole) = run(L.Fabric(accelerator="cpu")), run(on_xla())
+    assert_same([found, whole], [expected, 8], 1e-4)
 
 
 def test_logged_reads_share_one_program_and_one_download():
@@ -114,12 +142,12 @@ def suppressed(self, loss, hits, labels):
         return 1 / (labels * 0).sum().item()
 
 
-def in_a_table(self, loss, hits, labels):
-    self.table["loss"] += loss.item()
+def in_a_row(self, loss, hits, labels):
+    self.row[0] += loss.item()
 
 
 BREAKS = {
-    **{each.__name__: each for each in (caught, suppressed, in_a_table)},
+    **{each.__name__: each for each in (caught, suppressed, in_a_row)},
     "branch": lambda self, loss, hits, labels: 1 if (labels * 0).sum().item() else 2,
     "not": lambda self, loss, hits, labels: not (labels * 0).sum().item(),
     "equal": lambda self, loss, hits, labels: (labels * 0).sum().item() == 0,

@@ -80,6 +80,36 @@ class Loop:
         with torch.no_grad():
             return self.model(batch[0]).softmax(1)
 
+    def switching_modes(self, batch, index):
+        self.model.eval()
+        with torch.no_grad(), self.fabric.autocast():
+            scores = self.model(batch[0])
+            self.seen.append([scores @ scores.T, self.model.training, self.model.module.training])
+        self.model.train()
+        return self.zero_first(batch, index)
+
+    def scales_loss_back(self, batch, index):
+        loss = self.loss(batch) / 4
+        loss.backward()
+        loss *= 4  # here
+        self.optimizer.step()
+        return loss
+
+    def decays_before_update(self, batch, index):
+        self.loss(batch).backward()
+        self.model.module[1].weight.data.mul_(0.5)  # here
+        self.optimizer.step()
+
+    def decays_all(self, batch, index):
+        self.loss(batch).backward()
+        with torch.no_grad():
+            torch._foreach_mul_(list(self.model.parameters()), 0.5)  # here
+        self.optimizer.step()
+
+    def asks_for_gradient(self, batch, index):
+        self.zero_first(batch, index)
+        return getattr(self.model.module[1].weight, "grad", None).norm()  # here
+
     def reads_after_update(self, batch, index):
         self.zero_first(batch, index)
         return self.model.module[1].weight.sum()  # here
@@ -106,7 +136,10 @@ class Loop:
 
 @pytest.mark.parametrize(
     "name",
-    ["zero_first", "zero_last", "accumulating_and_clipping", "returning_the_norm", "never_zeroing", "evaluating"],
+    [
+        *("zero_first", "zero_last", "accumulating_and_clipping", "returning_the_norm", "never_zeroing"),
+        *("evaluating", "switching_modes"),
+    ],
 )
 def test_replayed_with_the_cpus_result(on_xla, name):  # noqa: F811
     expected = Loop(L.Fabric(accelerator="cpu")).run(name, 30)
@@ -116,7 +149,13 @@ def test_replayed_with_the_cpus_result(on_xla, name):  # noqa: F811
     assert loop.fabric.strategy.report().replayed_steps == loop.report.replayed_steps
 
 
-@pytest.mark.parametrize("name", ["reads_after_update", "reads_gradient", "sets_rate", "drops_gradient", "two_passes"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("reads_after_update", "reads_gradient", "asks_for_gradient", "sets_rate", "drops_gradient", "two_passes"),
+        *("scales_loss_back", "decays_before_update", "decays_all"),
+    ],
+)
 def test_in_pieces_with_the_cpus_result(on_xla, name):  # noqa: F811
     expected = Loop(L.Fabric(accelerator="cpu")).run(name, 4)
     loop = Loop(on_xla())
@@ -134,6 +173,13 @@ def test_precisions_and_other_optimizers(on_xla, precision, optimizer_class):  #
     loop = Loop(on_xla(precision=precision), optimizer_class)
     assert_same(loop.run("zero_first", 3), expected, 1e-4 if precision == "32-true" else 2e-2)
     assert (loop.report.replayed_steps, loop.report.fallbacks) == (3, [])
+
+
+def test_autocast_within_a_whole_step(on_xla):  # noqa: F811
+    _, expected, *_ = Loop(L.Fabric(accelerator="cpu", precision="bf16-mixed")).run("switching_modes", 1)
+    loop = Loop(on_xla(precision="bf16-mixed"))
+    assert_same(loop.run("switching_modes", 1)[1], expected, 2e-2)
+    assert (loop.seen[0][0].dtype, loop.report.replayed_steps) == (torch.bfloat16, 1)
 
 
 @pytest.mark.parametrize("name", ["zero_first", "zero_last"])

@@ -28,6 +28,7 @@ from . import clipping, precision
 
 _OUTSIDE = "Do that before or after the call of the step function."
 _OF_FABRIC: dict[str, StandIn] = {
+    "autocast": precision.autocast_without_hooks,
     "backward": effects.store_later,
     "clip_gradients": effects.measure_later,
     "print": effects.print_later,
@@ -36,10 +37,13 @@ _OF_FABRIC: dict[str, StandIn] = {
 
 
 def _forward_of(wrapper: Any) -> StandIn:
-    plugin, _ = wrappers.precision_and_module(wrapper)
+    _check_precision(wrappers.precision_and_module(wrapper)[0])
+    return precision.forward_without_hooks
+
+
+def _check_precision(plugin: Any) -> None:
     if not precision.is_stock(plugin):
         raise Unreplayable(f"runs under {type(plugin).__name__}, which converts tensors in a way of its own")
-    return precision.forward_without_hooks
 
 
 class LoopPolicy(Policy):
@@ -52,10 +56,14 @@ class LoopPolicy(Policy):
         if isinstance(owner, Fabric):
             if name == "no_backward_sync" and isinstance(owner.strategy, FabricDDPStrategy):
                 raise Unreplayable("uses no_backward_sync", remedy="Put that around the call of the step function.")
+            if name == "autocast":
+                _check_precision(owner.strategy.precision)
             return _OF_FABRIC.get(name)
         if isinstance(owner, wrappers.FabricModule) and name == "forward":
             return _forward_of(owner)
-        if owner is Tensor and name == "grad":
+        if isinstance(owner, wrappers.FabricModule) and name in ("train", "eval"):
+            return wrappers.switch_mode
+        if owner is Tensor and name in ("grad", "_grad"):
             raise Unreplayable("reads a gradient", remedy=_OUTSIDE)
         if (owner is Tensor and name == "backward") or (isinstance(owner, Module) and name == "zero_grad"):
             return effects.store_later

@@ -1,7 +1,7 @@
 """The precision plug-in for Fabric."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -72,14 +72,24 @@ def forward_without_hooks(_: str, wrapper: Any, /, *args: Any, **kwargs: Any) ->
     return _forward(precision, module, args, kwargs)
 
 
+def autocast_without_hooks(_: str, owner: Any, /) -> AbstractContextManager[Any]:
+    """`fabric.autocast()`, likewise."""
+    precision = owner.strategy.precision
+    return nullcontext() if precision.precision == "32-true" else _context(precision)
+
+
 def _forward(precision: Any, module: Module, args: Any, kwargs: Any) -> Any:
     if precision.precision == "32-true":
         return module(*args, **kwargs)
     args, kwargs = _cast((args, kwargs), torch.bfloat16)
-    is_ours = isinstance(precision, XLAPrecision)
-    with DevicePrecision.forward_context(precision) if is_ours else precision.forward_context():
+    with _context(precision):
         output = module(*args, **kwargs)
     return _cast(output, torch.get_default_dtype())
+
+
+def _context(precision: Any) -> AbstractContextManager[Any]:
+    is_ours = isinstance(precision, XLAPrecision)
+    return DevicePrecision.forward_context(precision) if is_ours else precision.forward_context()
 
 
 def _cast(value: Any, dtype: torch.dtype) -> Any:

@@ -22,6 +22,16 @@ def precision_and_module(wrapper: Any) -> tuple[Any, Module]:
     return wrapper._strategy.precision, wrapper._forward_module
 
 
+def switch_mode(method: str, wrapper: Any, /, mode: bool = True) -> Any:
+    """The wrapper's `train` or `eval`, in terms that Dynamo can trace. Its own `__setattr__` calls `dir`."""
+    mode = mode if method == "train" else False
+    wrapper._original_module.training = mode
+    Module.__setattr__(wrapper, "training", mode)  # type: ignore[arg-type]
+    for child in wrapper.children():
+        child.train(mode)
+    return wrapper
+
+
 def blocking_sync_with(strategy: Any, block: Callable[[Module], _Block]) -> _Block:
     """Have `fabric.no_backward_sync(module)` enter `block(module)`."""
     control = SimpleNamespace(no_backward_sync=lambda module, enabled: block(module) if enabled else nullcontext())

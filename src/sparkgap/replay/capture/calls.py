@@ -54,10 +54,10 @@ def is_on_result(call: Call) -> bool:
 
 
 def keeps_or_shows(call: Call) -> bool:
-    """Whether it only appends, prints or warns, so that its place among calls of other kinds does not matter."""
+    """Whether it only stores, prints or warns, so that its place among calls of other kinds does not matter."""
     owner = call.owner
     is_text = owner is print or owner is effects.warn_at or call.name == "print" or isinstance(owner, logging.Logger)
-    return is_text or type(owner) in effects.GROWING
+    return is_text or type(owner) in effects.GROWING or call.name in ("__setattr__", "__setitem__")
 
 
 def make_all(

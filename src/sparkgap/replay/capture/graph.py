@@ -115,10 +115,10 @@ class _Split:
         (self._batch_storages if in_batch else self._visible_storages).add(storage_id(value))
         if node in self._assigned:
             # The program reads the old memory. Both it and the host then give the new one to a tensor of their own.
-            old = self._new_input(self.host.call_method("detach", (self._on_host[node],)), requires_grad=False)
-            self._on_device[node] = self.device.call_method("detach", (old,))
+            old = self._new_input(self.host.call_method("detach", (self._on_host[node],)), value)
+            self._on_device[node] = _like(value, self.device.call_method("detach", (old,)))
         else:
-            self._on_device[node] = self._new_input(self._on_host[node], value.requires_grad)
+            self._on_device[node] = self._new_input(self._on_host[node], value)
 
     def _repeat_assignments(self) -> None:
         """Have the host make each `tensor.data = value`, and between those the aliases that see one or the other."""
@@ -175,7 +175,7 @@ class _Split:
             else:
                 return _pin(value, node)
             crossed = True
-            upload = self._new_input(self.host.call_function(convert, (self._on_host[source],)), requires_grad=False)
+            upload = self._new_input(self.host.call_function(convert, (self._on_host[source],)))
             return self.device.call_function(torch.clone, (upload,))
 
         if lifts and node.target in numbers.MAKES_TENSOR:
@@ -187,15 +187,17 @@ class _Split:
             if dynamo.is_checkpoint(node):
                 refuse_dead_checkpoint(node)
                 result.target = _checkpoint(self._engine)
-        if crossed and isinstance(example(node), Tensor):
+        value, operands = example(node), tensors_in(list(map(example, node.all_input_nodes)))
+        if crossed and isinstance(value, Tensor) and storage_id(value) not in map(storage_id, operands):
             # A 0-d tensor takes part in type promotion where a Python number does not.
-            result = self.device.call_method("to", (result, example(node).dtype))
+            result = _like(value, self.device.call_method("to", (_like(dynamo.stand_in(value), result), value.dtype)))
         self._on_device[node] = result
 
-    def _new_input(self, source: fx.Node, requires_grad: bool) -> fx.Node:
+    def _new_input(self, source: fx.Node, value: Tensor | None = None) -> fx.Node:
+        """`value` is the stand-in, unless this is an upload."""
         self._inputs.append(source)
-        self.input_requires_grad.append(requires_grad)
-        return self.device.placeholder(f"input_{len(self._inputs)}")
+        self.input_requires_grad.append(value is not None and value.requires_grad)
+        return _like(value, self.device.placeholder(f"input_{len(self._inputs)}"))
 
     def _output(self, node: fx.Node) -> Any:
         """The host graph's node for an output. Tensors that are one object or one memory in the step stay so."""
@@ -230,6 +232,12 @@ class _Split:
 
     def _is_device(self, tensor: Tensor) -> bool:
         return tensor.device.type == self._engine.device.type
+
+
+def _like(value: Tensor | None, node: fx.Node) -> fx.Node:
+    """If the device part runs in pieces, the stand-ins tell which of its results are one tensor or one memory."""
+    dynamo.set_example(node, value)
+    return node
 
 
 def _slot(engine: ReplayEngine, shape: Sequence[int], dtype: torch.dtype) -> Callable[[], Tensor]:

@@ -93,6 +93,7 @@ def _read(node: fx.Node, sizes: set[Any], device: torch.device) -> Facts:
         or (not lifts and any(isinstance(number, torch.SymFloat) for number in changing))
         or node.target in (*_ON_THE_TENSOR_ITSELF, *_RESHAPING)
         or node.target is nodes.assign_data
+        or (dynamo.is_detach(node) and needs_grad)  # It gets a history later, which no view of its operand has.
         or dynamo.gives_other_memory(node)
         or dynamo.hides_python(node)
     )

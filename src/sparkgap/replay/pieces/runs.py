@@ -96,7 +96,7 @@ class _Run:
         return (self._parts or self._module.forward)(*args)
 
     def _rehearsed(self, *args: Any) -> Sequence[Any]:
-        interpreter = _Interpreter(self._module, self._shop.engine)
+        interpreter = _Interpreter(self._module, self._shop.engine, args)
         interpreter.extra_traceback = False
         results = interpreter.run(*args)
         self._elements = max(self._elements, interpreter.elements)
@@ -113,9 +113,10 @@ def _count(values: Any) -> int:
 
 
 class _Interpreter(fx.Interpreter):
-    def __init__(self, module: fx.GraphModule, engine: Any) -> None:
+    def __init__(self, module: fx.GraphModule, engine: Any, args: Sequence[Any]) -> None:
         super().__init__(module)
         self._engine = engine
+        self._without_history = [tensor for tensor in tensors_in(args) if not tensor.requires_grad]
         self.elements = 0
 
     def run_node(self, n: fx.Node) -> Any:
@@ -128,5 +129,7 @@ class _Interpreter(fx.Interpreter):
             raise
         except Exception as error:  # Running the operation as it stands shows whether this is the user's own error.
             raise _Stuck(n) from error
+        if any(tensor.requires_grad for tensor in self._without_history):
+            raise _Stuck(n)  # As in `out[i] = f(x)`. A piece can give a history only to its results.
         self.elements += _count(result) if n.op.startswith("call") else 0
         return result

@@ -66,12 +66,12 @@ class _Guard:
         self._plans: dict[Hashable, _Plan] = {}
 
     def __call__(self, kernel: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-        # Dynamo's stand-ins come by the key above autograd too.
-        if self.key != "XLA" and not any(map(torch_private.is_lazy, _tensors(args))):
-            return kernel(keys, *args, **kwargs)
         given = args
         if len(self._operands) > 1:
             args = self._without_numbers(args)
+        # Dynamo's stand-ins come by the key above autograd too.
+        if self.key != "XLA" and not any(map(torch_private.is_lazy, _tensors(given))):
+            return kernel(keys, *args, **kwargs)
         if self._needs_host and self._needs_host(*args, **kwargs):
             return host.compute(self.operator, *args, **kwargs)
         signature = expectations.signature((*args, *kwargs, *kwargs.values()) if kwargs else args)

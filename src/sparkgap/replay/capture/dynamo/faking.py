@@ -1,4 +1,4 @@
-"""Help Dynamo's fake tensors past questions about data, where the answer changes no shape."""
+"""Help Dynamo's fake tensors past questions about data, where the answer changes no shape, and past their errors."""
 
 import operator
 import re
@@ -45,6 +45,8 @@ def answering_for_data() -> Iterator[None]:
                 args = (args[0], (*subscripts[:position], 0, *subscripts[position + 1 :]), *args[2:])
         if name_of(node) in _EXTREMES and len(args) == 1 and not node.kwargs and depends_on_data(args[0]):
             return args[0].sum(dtype=args[0].dtype)
+        if node.target in (F.dropout, torch.dropout) and args and _drops_nothing(*args[1:], **kwargs):
+            return args[0]
         if node.target is F.ctc_loss and args and not args[0].is_cpu:
             return _like_ctc_loss(*args, **kwargs)
         asks = name_of(node) in _ASKING_IF_EMPTY
@@ -53,6 +55,11 @@ def answering_for_data() -> Iterator[None]:
 
     with mock.patch.object(utils, "run_node", run):
         yield
+
+
+def _drops_nothing(p: Any = 0.5, training: Any = True, inplace: Any = False, train: Any = True) -> bool:
+    """Dropout then returns its very input. Until torch 2.14, the fake one returns a copy."""
+    return type(p) in (int, float) and 0 <= p <= 1 and (p == 0 or training is False or train is False)
 
 
 def _like_ctc_loss(log_probs: Tensor, *args: Any, reduction: str = "mean", **_: Any) -> Tensor:

@@ -5,27 +5,24 @@ from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
-import torch
-import torch._dynamo
 from torch import fx
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import ConstantVariable, LambdaVariable, TensorVariable
 from torch._dynamo.variables.base import AttributeMutationNew, VariableTracker
 
-from sparkgap.core.torch_private import storage_id
 from sparkgap.replay.capture import effects, metric_functions
 from sparkgap.replay.capture.dynamo import (
     example,
     guard_type,
     is_unseen_list,
-    node_location,
     reads,
     results,
     rules,
     settings,
     unknowns,
 )
+from sparkgap.replay.capture.dynamo.order import Order
 from sparkgap.replay.capture.dynamo.settings import present_line, value_of
 from sparkgap.replay.capture.policy import Policy, StandIn
 from sparkgap.report.record import Unreplayable
@@ -39,7 +36,7 @@ class Interception:
         self._grown: list[tuple[list[Any], str | None]] = []
         self._lent: list[Any] = []
         """What the step extends lists with, and has not looked at by then."""
-        self._before_update: set[fx.Node] | None = None
+        self._order = Order()
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -51,7 +48,7 @@ class Interception:
 
         with (
             mock.patch.object(OutputGraph, "compile_subgraph", finish),
-            rules.for_loads(self._method),
+            rules.for_loads(lambda load: self._method(load.tx, load.owner, load.name)),
             rules.for_calls(self._call),
         ):
             yield
@@ -78,11 +75,9 @@ class Interception:
             VariableTracker.visit(_refuse_later, stored)
         assigned = {name for names in changes.store_attr_mutations.values() for name in names}
         self._policy.check(lambda value: id(value) in changes.id_to_variable, assigned)
-        if self._before_update is not None:
-            _refuse_reading_weights(module, self._before_update)
+        self._order.check(module.graph)
 
-    def _method(self, load: rules.Load) -> Any:
-        tx, owner, name = load.tx, load.owner, load.name
+    def _method(self, tx: Any, owner: Any, name: str) -> Any:
         stand_in = self._growth(owner, name) or _located(self._policy.attribute, value_of(owner), name)
         if stand_in is None:
             return None
@@ -92,6 +87,8 @@ class Interception:
         return method
 
     def _call(self, call: rules.Call) -> Any:
+        if call.function is getattr and len(call.args) > 1 and type(call.args[1].realize()) is ConstantVariable:
+            return self._method(call.tx, call.args[0], call.args[1].value)
         stand_in = _located(self._policy.call, value_of(call.callee))
         if _is_small_metric(call):
             functions, line = self._policy.metric_functions, present_line()
@@ -115,8 +112,10 @@ class Interception:
         return effects.store_later
 
     def _inline(self, tx: Any, stand_in: StandIn, owner: Any, name: str, args: Any, kwargs: Any) -> Any:
-        if stand_in is effects.update_later and self._before_update is None:
-            self._before_update = set(tx.output.graph.nodes)
+        if stand_in is effects.update_later:
+            self._order.note_update(tx.output.graph)
+        elif name == "backward":
+            self._order.note_backward(tx.output.graph)
         if stand_in is effects.store_later and name == "extend" and len(args) == 1:
             if not args[0].is_realized():
                 self._lent.append(args[0].peek_value())
@@ -147,14 +146,3 @@ def _refuse_later(variable: Any) -> None:
     reads.refuse_if_read(variable)
     if results.is_later(variable):
         raise Unreplayable("stores the result of a metric", remedy=effects.LATER_REMEDY)
-
-
-def _refuse_reading_weights(module: fx.GraphModule, before_update: set[fx.Node]) -> None:
-    values = map(example, module.graph.find_nodes(op="placeholder"))
-    weights = {storage_id(v) for v in values if isinstance(v, torch.nn.Parameter) or getattr(v, "requires_grad", False)}
-    for node in module.graph.nodes:
-        values = map(example, () if node in before_update or node.op == "output" else node.all_input_nodes)
-        if any(isinstance(value, torch.Tensor) and storage_id(value) in weights for value in values):
-            raise Unreplayable(
-                "uses a weight after an optimizer's step", node_location(node), "Move that out of the step function."
-            )

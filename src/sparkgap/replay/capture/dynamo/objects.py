@@ -1,6 +1,7 @@
 """Python objects whose state Dynamo would lose track of. It is corrected, or else made to break there."""
 
 import inspect
+import sys
 from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -10,8 +11,10 @@ from unittest import mock
 from torch._dynamo.exc import Unsupported
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.side_effects import SideEffects
-from torch._dynamo.source import AttrSource
+from torch._dynamo.source import AttrSource, DictGetItemSource, GlobalSource
+from torch._dynamo.symbolic_convert import InliningInstructionTranslator
 from torch._dynamo.variables import ConstantVariable, SetVariable, UserDefinedClassVariable, UserDefinedObjectVariable
+from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.lists import DequeVariable
 from torch._dynamo.variables.misc import RandomVariable
 
@@ -20,8 +23,28 @@ from sparkgap.replay.capture.dynamo import rules
 
 @contextmanager
 def keeping_track() -> Iterator[None]:
-    with _bounding_deques(), _stopping_at_generators(), _stopping_at_hidden_changes(), _shrinking_sets():
+    with (
+        _bounding_deques(),
+        _stopping_at_generators(),
+        _stopping_at_hidden_changes(),
+        _shrinking_sets(),
+        _finding_globals(),
+    ):
         yield
+
+
+def _finding_globals() -> AbstractContextManager[Any]:
+    """Until torch 2.14, Dynamo looks a function's globals up by their `__name__`, which may be another module's."""
+    stock = InliningInstructionTranslator.get_globals_source_and_value
+
+    def find(tx: Any, name: str) -> Any:
+        scope = tx.f_globals
+        if getattr(sys.modules.get(scope.get("__name__")), "__dict__", None) is scope:
+            return stock(tx, name)
+        source = GlobalSource(tx.output.install_global_by_id("___unnamed_scope", scope))
+        return scope, VariableBuilder(tx, source)(scope), DictGetItemSource(source, name)
+
+    return mock.patch.object(InliningInstructionTranslator, "get_globals_source_and_value", find)
 
 
 @contextmanager

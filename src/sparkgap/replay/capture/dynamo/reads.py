@@ -5,6 +5,7 @@ Dynamo holds a `_Read` in the value's place. It has the value's type, takes part
 
 import operator
 import re
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
@@ -16,13 +17,14 @@ from torch import Tensor
 from torch._dynamo.variables import (
     BuiltinVariable,
     ConstantVariable,
+    ConstDictVariable,
     LambdaVariable,
     SymNodeVariable,
     TensorVariable,
     UserDefinedObjectVariable,
 )
 from torch._dynamo.variables.base import VariableTracker
-from torch._dynamo.variables.misc import StringFormatVariable
+from torch._dynamo.variables.misc import CellVariable, PythonModuleVariable, StringFormatVariable
 from torch._dynamo.variables.torch import BaseTorchVariable
 
 from sparkgap.replay.capture import effects
@@ -35,6 +37,8 @@ _METHODS = ("item", "tolist", "cpu")
 _WITH_TENSORS = tuple(getattr(operator, i + name) for name in ("add", "sub", "mul", "truediv") for i in ("", "i"))
 _BLIND: tuple[Any, ...] = (isinstance, callable, type, setattr, operator.is_, operator.is_not, str.format)
 """These do not look at a value, or not yet."""
+_WITH_ATTRIBUTES = (UserDefinedObjectVariable, PythonModuleVariable, CellVariable)
+_TABLES = (dict, defaultdict, OrderedDict, Counter)
 
 
 class _Read(VariableTracker):
@@ -63,7 +67,7 @@ for _name in filter(re.compile(r"\w+_impl|(sq|mp|call)_\w+|var_getattr|unpack_va
 
 
 def put_off_stores() -> None:
-    """Call this at the end of a step. An attribute that is to hold a value that was read gets it once there is one."""
+    """Call this at the end of a step. What is to hold a value that was read gets it once there is one."""
 
 
 def is_read(variable: Any) -> bool:
@@ -192,8 +196,15 @@ def _on_device(tx: Any, function: Any, read: _Read, others: list[Any]) -> Any:
 
 
 def _store_later(tx: Any) -> Any:
-    for owner, stores in list(tx.output.side_effects.store_attr_mutations.items()):
-        is_lasting = isinstance(owner, UserDefinedObjectVariable) and owner.source is not None
+    changes = tx.output.side_effects
+    for owner, stores in list(changes.store_attr_mutations.items()):
+        is_lasting = isinstance(owner, _WITH_ATTRIBUTES) and owner.source is not None
         for name in [name for name, value in stores.items() if type(value) is _Read] if is_lasting else ():
             inline(tx, effects.assign_later, ConstantVariable.create(name), owner, stores.pop(name))
+    for owner in [each for each in changes.id_to_variable.values() if each.source and changes.is_modified(each)]:
+        table = vars(owner).get("_base_vt") or owner
+        if isinstance(table, ConstDictVariable) and owner.python_type() in _TABLES:
+            for key in [key for key, value in table.items.items() if type(value) is _Read]:
+                inline(tx, effects.store_later, ConstantVariable.create("__setitem__"), owner, key.vt, table.items[key])
+                table.items[key] = table.original_items.get(key.vt, ConstantVariable.create(None))
     return ConstantVariable.create(None)

@@ -15,6 +15,7 @@ import torch
 import torch._dynamo
 from torch._dynamo import guards
 from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.source import is_from_defaults
 from torch._dynamo.symbolic_convert import (
     InliningGeneratorInstructionTranslator,
     InliningInstructionTranslator,
@@ -123,6 +124,8 @@ def compiling() -> Iterator[None]:
         mock.patch.object(WrapperUserFunctionVariable, "call_function", call_wrapper),
         mock.patch.object(OutputGraph, "__init__", make_graph),
         mock.patch.object(ListVariable, "call_method", call_list),
+        # It would compile for each value of an integer that is reached through a global, such as a script's counter.
+        mock.patch("torch._dynamo.variables.builder.is_int_specialization_case", lambda _, at: is_from_defaults(at)),
         # It would write capturable=True into an optimizer's groups, and move its counts to the device.
         mock.patch("torch._dynamo.variables.builder.OptimizerVariable", UserDefinedObjectVariable),
         mock.patch("torch._dynamo.variables.builder.OptimizerSource", lambda source: source),

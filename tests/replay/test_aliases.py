@@ -1,0 +1,85 @@
+"""Changes in place, seen through each alias and by autograd, wherever a step is cut."""
+
+import random
+
+import pytest
+import torch
+from harness import Net, matches_cpu
+from torch.nn import functional as F
+
+pytestmark = pytest.mark.xla
+
+CUTS = {
+    "none": "pass",
+    "branch": "if x.sum() > 1e9: return None",
+    "host": "torch.linalg.eigvalsh(x.T @ x)",
+}
+"""At a branch, Dynamo cuts the step. An operator for the host cuts a graph that was captured whole."""
+
+
+class Changing(Net):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("held", torch.ones(4))
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    def training_step(self, batch, batch_idx):
+        scores = self.net(batch[0])
+        result = self.work(batch[0], scores[0] * 1, batch_idx)
+        self.seen.append(result.detach().clone())
+        return F.cross_entropy(scores, batch[1]) + result.sin().sum()
+
+
+def check(lines, cut):
+    """The last line is the result. The function's globals bear the name of a module that is not theirs."""
+    *statements, result = [CUTS[cut] if line == "CUT" else line for line in lines]
+    scope = {"__name__": "random", "torch": torch, "F": F}
+    exec("\n    ".join(["def work(self, x, a, index):", *statements, f"return {result}"]), scope)
+    return matches_cpu(type("Model", (Changing,), {"work": scope["work"]}), max_steps=3)
+
+
+ZEROS = "out = torch.zeros(4, device=x.device)"
+CASES = {
+    "a buffer": ["held = self.held.add_(1)", "CUT", "held.mul_(0.5)", "self.held * a"],
+    "a buffer's view": ["view = self.held[:2]", "view += 1", "CUT", "view *= 0.5", "self.held * a"],
+    "after a number that changes": ["b = a", "b += index * 0.1", "CUT", "b *= 2", "a"],
+    "a view by an index from the host": ["b = x.clone()", "view = b[torch.tensor(1)]", "CUT", "view *= 2", "b"],
+    "a result that is filled in": [ZEROS, "CUT", "out[1:3] = a[:2]", "CUT", "out"],
+    "a sum": [ZEROS, "CUT", "out += a", "out"],
+    "a detached tensor": ["b = (a * 2).detach()", "b += a", "CUT", "b"],
+    "idle dropout": ["b = F.dropout(a, 0.5, training=False)", "c = F.dropout(b, 0.0)", "CUT", "c += 1", "a"],
+}
+
+
+@pytest.mark.parametrize("cut", ["branch", "host"])
+@pytest.mark.parametrize("name", CASES)
+def test_a_change_reaches_across_a_cut(name, cut):
+    assert check(CASES[name], cut).steps == (0, 3)
+
+
+def test_a_division_in_place_is_replayed_whole():
+    assert check(["a /= 2", "a /= index + 0.5", "a"], "none").steps == (3, 0)
+
+
+ALIASES = (
+    "{0}",
+    "{0}.view(4)",
+    "{0}.contiguous()",
+    "{0}[None][0]",
+    "{0}.float()",
+    "{0} * 0.5",
+    "{0}.add_(index * 0.1)",
+)
+CHANGES = ("{0} += {1} * 0.5", "{0}[1:3] = {1}[:2] * 1", "{0}.mul_(0.5)", "{0}[{1} > 0] = 0.1", "{0}.data.add_(index)")
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_any_sequence_of_aliases_and_changes(seed):
+    generator, names, lines = random.Random(seed), ["a", "out"], [ZEROS]
+    for turn in range(4):
+        lines.append(f"v{turn} = {generator.choice(ALIASES).format(generator.choice(names))}")
+        names.append(f"v{turn}")
+        lines += generator.sample(["CUT", generator.choice(CHANGES).format(*generator.sample(names, 2))], 2)
+    check([*lines, f"torch.stack([{', '.join(names)}])"], ["branch", "host"][seed % 2])
