@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 from harness import Net, matches_cpu
@@ -15,6 +16,39 @@ CUTS = {
     "host": "torch.linalg.eigvalsh(x.T @ x)",
 }
 """At a branch, Dynamo cuts the step. An operator for the host cuts a graph that was captured whole."""
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(context, tensor):
+        context.mark_dirty(tensor)
+        return tensor.mul_(2)
+
+    @staticmethod
+    def backward(context, grad):
+        return grad * 7
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(context, tensor, weight):
+        context.weight = weight
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(context, grad):
+        return grad.neg() * context.weight, None
+
+
+class Split(torch.autograd.Function):
+    @staticmethod
+    def forward(context, tensor):
+        context.set_materialize_grads(False)
+        return tensor * 1, tensor * 2
+
+    @staticmethod
+    def backward(context, first, second):
+        return first * (5 if second is None else 1)
 
 
 class Changing(Net):
@@ -35,7 +69,10 @@ class Changing(Net):
 def check(lines, cut):
     """The last line is the result. The function's globals bear the name of a module that is not theirs."""
     *statements, result = [CUTS[cut] if line == "CUT" else line for line in lines]
-    scope = {"__name__": "random", "torch": torch, "F": F}
+    scope = {
+        "__name__": "random",
+        **{name: globals()[name] for name in ("torch", "F", "np", "Doubled", "Reversed", "Split")},
+    }
     exec("\n    ".join(["def work(self, x, a, index):", *statements, f"return {result}"]), scope)
     return matches_cpu(type("Model", (Changing,), {"work": scope["work"]}), max_steps=3)
 
@@ -49,6 +86,8 @@ CASES = {
     "a result that is filled in": [ZEROS, "CUT", "out[1:3] = a[:2]", "CUT", "out"],
     "a sum": [ZEROS, "CUT", "out += a", "out"],
     "a detached tensor": ["b = (a * 2).detach()", "b += a", "CUT", "b"],
+    "a hook that reads later": ["k = [1]", "a.register_hook(lambda grad: grad * k[0])", "CUT", "k[0] = 5", "a"],
+    "two hooks": ["a.register_hook(lambda g: g * 5)", "a.register_hook(lambda g: self.seen.append(g))", "CUT", "a"],
     "idle dropout": ["b = F.dropout(a, 0.5, training=False)", "c = F.dropout(b, 0.0)", "CUT", "c += 1", "a"],
 }
 
@@ -57,6 +96,18 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_a_change_reaches_across_a_cut(name, cut):
     assert check(CASES[name], cut).steps == (0, 3)
+
+
+FUNCTIONS = {
+    "in place": ["Doubled.apply(a)", "a"],
+    "a weight from NumPy": ["Reversed.apply(a, 2 / (1 + np.exp(-index)) - 1)"],
+    "an unused result": ["Split.apply(a)[0]"],
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_an_autograd_function_gives_the_cpus_gradient(name):
+    check(FUNCTIONS[name], "none")
 
 
 def test_a_division_in_place_is_replayed_whole():

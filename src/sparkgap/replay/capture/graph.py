@@ -59,7 +59,8 @@ class _Interpreter(fx.Interpreter):
 
 
 def needs_host(error: HostRoundTrip, location: str | None) -> Unreplayable:
-    return Unreplayable(f"needs the host for {error}", location, "Use an operation that the device implements.")
+    cause = str(error).partition("\n")[0]  # An inner graph adds its node.
+    return Unreplayable(f"needs the host for {cause}", location, "Use an operation that the device implements.")
 
 
 class _Split:

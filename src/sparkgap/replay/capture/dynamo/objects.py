@@ -13,7 +13,13 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.source import AttrSource, DictGetItemSource, GlobalSource
 from torch._dynamo.symbolic_convert import InliningInstructionTranslator
-from torch._dynamo.variables import ConstantVariable, SetVariable, UserDefinedClassVariable, UserDefinedObjectVariable
+from torch._dynamo.variables import (
+    ConstantVariable,
+    SetVariable,
+    TensorVariable,
+    UserDefinedClassVariable,
+    UserDefinedObjectVariable,
+)
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.lists import DequeVariable
 from torch._dynamo.variables.misc import RandomVariable
@@ -29,8 +35,14 @@ def keeping_track() -> Iterator[None]:
         _stopping_at_hidden_changes(),
         _shrinking_sets(),
         _finding_globals(),
+        mock.patch.object(TensorVariable, "method_register_hook", _stop_at_hook),
     ):
         yield
+
+
+def _stop_at_hook(*_: Any, **__: Any) -> None:
+    """Dynamo would give a hook the values of this line and not of the backward pass, and call it out of turn."""
+    raise Unsupported("register_hook")
 
 
 def _finding_globals() -> AbstractContextManager[Any]:
@@ -110,6 +122,8 @@ def _stopping_at_hidden_changes() -> Iterator[None]:
         if load.name in of_classes and isinstance(load.owner, UserDefinedObjectVariable):
             raise Unsupported("an attribute that its class has just been given")
         if load.name in ("move_to_end", "popitem") and load.owner.source:  # Dynamo would lose the order of the keys.
+            raise Unsupported(f"trace method `{load.name}`")
+        if load.name in ("mark_dirty", "set_materialize_grads"):  # Of an autograd.Function, where it ignores them.
             raise Unsupported(f"trace method `{load.name}`")
 
     with mock.patch.object(SideEffects, "store_attr", store), rules.for_loads(check):

@@ -20,6 +20,7 @@ from torch._dynamo.variables import (
     TensorVariable,
 )
 from torch._dynamo.variables.builder import wrap_fx_proxy_cls
+from torch._ops import HigherOrderOperator
 
 from sparkgap.core.trees import leaves, walk
 from sparkgap.replay.capture.dynamo import answers, example
@@ -60,7 +61,8 @@ def as_numbers() -> Iterator[None]:
             number = None if is_subject or not _is_numpys(leaf) else _constant(leaf, graph.graph)
             return leaf if number is None else number
 
-        if not is_numpy_call(target) and target not in _KEEP_DTYPE and any(map(_is_numpys, leaves((args, kwargs)))):
+        takes_arrays = is_numpy_call(target) or target in _KEEP_DTYPE or isinstance(target, HigherOrderOperator)
+        if not takes_arrays and any(map(_is_numpys, leaves((args, kwargs)))):
             args, kwargs = walk((args, kwargs), as_number)
         return stock_create(graph, kind, target, args, kwargs, *rest, **options)
 
