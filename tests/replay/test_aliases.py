@@ -110,6 +110,11 @@ def test_an_autograd_function_gives_the_cpus_gradient(name):
     check(FUNCTIONS[name], "none")
 
 
+def test_a_checkpointed_region_that_needs_the_host_leaves_no_hooks_behind():
+    check(["torch.utils.checkpoint.checkpoint(lambda b: b[x[0, :4] > 0].sum(), a, use_reentrant=False)"], "none")
+    assert torch.func.grad(torch.sin)(torch.zeros(())) == 1  # It refuses to run under hooks for saved tensors.
+
+
 def test_a_division_in_place_is_replayed_whole():
     assert check(["a /= 2", "a /= index + 0.5", "a"], "none").steps == (3, 0)
 

@@ -1,5 +1,6 @@
 """Activation checkpointing within a program."""
 
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,7 +32,11 @@ def recomputed(
 
     if options.get("use_reentrant") is not False:  # That kind needs `backward()`. It differs by never stopping early.
         options.update(use_reentrant=False, early_stop=False)
-    outputs = checkpoint(fenced_region, *(args[position] for position in positions), **options)
+    try:
+        outputs = checkpoint(fenced_region, *(args[position] for position in positions), **options)
+    except Exception as error:
+        traceback.clear_frames(error.__traceback__)  # Under torch 2.9, its hooks stay in force while its frame lives.
+        raise
     for output in outputs:
         if _is_activation(output):
             output.register_hook(grads.append)
