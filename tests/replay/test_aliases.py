@@ -2,7 +2,6 @@
 
 import random
 
-import numpy as np
 import pytest
 import torch
 from harness import Net, matches_cpu
@@ -16,39 +15,6 @@ CUTS = {
     "host": "torch.linalg.eigvalsh(x.T @ x)",
 }
 """At a branch, Dynamo cuts the step. An operator for the host cuts a graph that was captured whole."""
-
-
-class Doubled(torch.autograd.Function):
-    @staticmethod
-    def forward(context, tensor):
-        context.mark_dirty(tensor)
-        return tensor.mul_(2)
-
-    @staticmethod
-    def backward(context, grad):
-        return grad * 7
-
-
-class Reversed(torch.autograd.Function):
-    @staticmethod
-    def forward(context, tensor, weight):
-        context.weight = weight
-        return tensor.view_as(tensor)
-
-    @staticmethod
-    def backward(context, grad):
-        return grad.neg() * context.weight, None
-
-
-class Split(torch.autograd.Function):
-    @staticmethod
-    def forward(context, tensor):
-        context.set_materialize_grads(False)
-        return tensor * 1, tensor * 2
-
-    @staticmethod
-    def backward(context, first, second):
-        return first * (5 if second is None else 1)
 
 
 class Changing(Net):
@@ -66,13 +32,10 @@ class Changing(Net):
         return F.cross_entropy(scores, batch[1]) + result.sin().sum()
 
 
-def check(lines, cut):
+def check(lines, cut="none", **names):
     """The last line is the result. The function's globals bear the name of a module that is not theirs."""
     *statements, result = [CUTS[cut] if line == "CUT" else line for line in lines]
-    scope = {
-        "__name__": "random",
-        **{name: globals()[name] for name in ("torch", "F", "np", "Doubled", "Reversed", "Split")},
-    }
+    scope = {"__name__": "random", "torch": torch, "F": F, **names}
     exec("\n    ".join(["def work(self, x, a, index):", *statements, f"return {result}"]), scope)
     return matches_cpu(type("Model", (Changing,), {"work": scope["work"]}), max_steps=3)
 
@@ -83,6 +46,7 @@ CASES = {
     "a buffer's view": ["view = self.held[:2]", "view += 1", "CUT", "view *= 0.5", "self.held * a"],
     "after a number that changes": ["b = a", "b += index * 0.1", "CUT", "b *= 2", "a"],
     "a view by an index from the host": ["b = x.clone()", "view = b[torch.tensor(1)]", "CUT", "view *= 2", "b"],
+    "items of a view by a tensor": ["view = a[None][(x[0, 0] * 0).long()]", "view[0] = 1", "CUT", "a"],
     "a result that is filled in": [ZEROS, "CUT", "out[1:3] = a[:2]", "CUT", "out"],
     "a sum": [ZEROS, "CUT", "out += a", "out"],
     "a detached tensor": ["b = (a * 2).detach()", "b += a", "CUT", "b"],
@@ -98,25 +62,12 @@ def test_a_change_reaches_across_a_cut(name, cut):
     assert check(CASES[name], cut).steps == (0, 3)
 
 
-FUNCTIONS = {
-    "in place": ["Doubled.apply(a)", "a"],
-    "a weight from NumPy": ["Reversed.apply(a, 2 / (1 + np.exp(-index)) - 1)"],
-    "an unused result": ["Split.apply(a)[0]"],
-}
-
-
-@pytest.mark.parametrize("name", FUNCTIONS)
-def test_an_autograd_function_gives_the_cpus_gradient(name):
-    check(FUNCTIONS[name], "none")
-
-
-def test_a_checkpointed_region_that_needs_the_host_leaves_no_hooks_behind():
-    check(["torch.utils.checkpoint.checkpoint(lambda b: b[x[0, :4] > 0].sum(), a, use_reentrant=False)"], "none")
-    assert torch.func.grad(torch.sin)(torch.zeros(())) == 1  # It refuses to run under hooks for saved tensors.
+def test_items_that_are_written_through_a_view_by_a_tensor_reach_its_base():
+    check(CASES["items of a view by a tensor"])
 
 
 def test_a_division_in_place_is_replayed_whole():
-    assert check(["a /= 2", "a /= index + 0.5", "a"], "none").steps == (3, 0)
+    assert check(["a /= 2", "a /= index + 0.5", "a"]).steps == (3, 0)
 
 
 ALIASES = (

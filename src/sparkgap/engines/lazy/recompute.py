@@ -1,11 +1,25 @@
 """Activation checkpointing within a program."""
 
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
+
+_is_suspended = False
+
+
+@contextmanager
+def suspended() -> Iterator[None]:
+    """For a pass that is itself a repeat. Under torch_xla, a second derivative through a region ends the process."""
+    global _is_suspended
+    before, _is_suspended = _is_suspended, True
+    try:
+        yield
+    finally:
+        _is_suspended = before
 
 
 def recomputed(
@@ -16,7 +30,7 @@ def recomputed(
 
     # `checkpoint` insists that its arguments stay unchanged, which buffers need not.
     positions = [position for position, arg in enumerate(args) if isinstance(arg, Tensor) and arg.requires_grad]
-    if not positions:
+    if not positions or _is_suspended:
         return region(*args)
 
     def fenced_region(*inputs: Tensor) -> Sequence[Any]:

@@ -22,7 +22,7 @@ from sparkgap.core.torch_private import storage_id, version
 from sparkgap.core.trees import tensors_in
 from sparkgap.engines import traces
 from sparkgap.engines.base import DeviceLost, HostRoundTrip, MeshEngine, ReplayEngine, TensorFunction
-from sparkgap.engines.lazy import bounds
+from sparkgap.engines.lazy import bounds, recompute
 from sparkgap.replay.capture import shapes
 from sparkgap.replay.capture.graph import needs_host
 from sparkgap.replay.pieces import aliases, bundles
@@ -325,7 +325,7 @@ class _Variant:
         inputs = [tensor.clone() for tensor in tensors[: len(self._positions)]]
         for index in self._wanted:
             inputs[index].requires_grad_()
-        with bounds.collecting():
+        with bounds.collecting(), recompute.suspended():
             outputs = self._call(inputs)
         return self._differentiate(given, inputs, outputs, tensors[len(inputs) :], create_graph)
 

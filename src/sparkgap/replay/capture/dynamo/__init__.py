@@ -53,7 +53,10 @@ def count_writes(sources: list[fx.Node]) -> int:
     graph, memory = sources[0].graph, set(map(storage_id, tensors_in(list(map(example, sources)))))
     aliases = [tensor for tensor in tensors_in(list(map(example, graph.nodes))) if storage_id(tensor) in memory]
     assigned = [node.args[0] for node in graph.find_nodes(op="call_function", target=assign_data)]
-    return sum(map(version, aliases)) + sum(each in sources for each in assigned)
+    # Under torch 2.9, an assignment of items leaves a fake tensor's count as it is.
+    filled = [example(node.args[0]) for node in graph.nodes if node.target is operator.setitem]
+    items = sum(storage_id(tensor) in memory for tensor in tensors_in(filled))
+    return sum(map(version, aliases)) + sum(each in sources for each in assigned) + items
 
 
 def name_of(node: fx.Node) -> str:

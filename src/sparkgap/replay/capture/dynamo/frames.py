@@ -37,6 +37,7 @@ from sparkgap.core import locations, torch_private
 from sparkgap.core.locations import Frame
 from sparkgap.replay.capture.dynamo import (
     attributes,
+    functions,
     guard_type,
     is_pythons_draw,
     is_unseen_list,
@@ -202,6 +203,7 @@ class Frames:
             module.graph.erase_node(node)
         if unknowns.guesses_shapes(module):
             raise Unreplayable(_EXPECTED)
+        functions.follow_grad_mode(module)
         return self._client.compile(module, self._end)
 
     def _on_guard_failure(self, failure: Any) -> None:
@@ -259,6 +261,7 @@ def _compiling(history: _History) -> Iterator[None]:
         convert_frame.compile_lock,
         settings.compiling(),
         attributes.assigning_data(),
+        functions.stopping_at_own_rules(),
         # It would compute NumPy's calls with torch, whose dtypes and results differ.
         torch._dynamo.config.patch(trace_numpy=False),
         torch._dynamo.config.patch(capture_dynamic_output_shape_ops=history.follows_masks),
