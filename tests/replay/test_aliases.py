@@ -21,6 +21,7 @@ class Changing(Net):
     def __init__(self):
         super().__init__()
         self.register_buffer("held", torch.ones(4))
+        self.norm = torch.nn.BatchNorm1d(2)
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=0.1)
@@ -64,6 +65,15 @@ def test_a_change_reaches_across_a_cut(name, cut):
 
 def test_items_that_are_written_through_a_view_by_a_tensor_reach_its_base():
     check(CASES["items of a view by a tensor"])
+
+
+@pytest.mark.parametrize("block", ["torch.autocast(x.device.type, torch.bfloat16)", "torch.inference_mode()"])
+def test_a_mode_ends_with_its_block_although_that_needs_the_host(block):
+    assert check([f"with {block}: torch.linalg.eigvalsh(x[0].diag())", "a[None] @ a[:, None]"]).steps == (0, 3)
+
+
+def test_a_transform_may_need_the_host():
+    check(["a * torch.func.vmap(lambda row: torch.linalg.eigvalsh(row.diag()))(x[:, :4])"])
 
 
 def test_a_division_in_place_is_replayed_whole():

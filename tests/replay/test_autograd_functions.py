@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from replay.test_aliases import check
+from replay.test_aliases import CUTS, check
 from torch.utils.checkpoint import checkpoint
 
 pytestmark = pytest.mark.xla
@@ -96,3 +96,9 @@ TWICE = {
 def test_a_second_derivative_is_the_cpus(name):
     lines = ["b = Rule.apply(a)", "torch.autograd.grad((b * b).sum(), a, create_graph=True)[0]"]
     assert check(lines, Rule=TWICE[name]).steps == (0, 3)
+
+
+@pytest.mark.parametrize("cut", CUTS)
+def test_a_checkpointed_batch_norm_keeps_the_cpus_statistics(cut):
+    lines = ["b = checkpoint(self.norm, a.view(2, 2) * x[:2, :2], use_reentrant=False)", "CUT", "b"]
+    assert check(lines, cut, checkpoint=checkpoint).module.norm.num_batches_tracked == 6

@@ -222,6 +222,7 @@ class Programs:
         graph = recording.graph
         if graph is None:
             return
+        cut = cut if graph.can_be_cut else None
         if cut and graph not in self._pieces:
             self._pieces[graph] = cut(graph.device_part())
         inputs = [tensor.to(self._engine.device) for tensor in recording.inputs]
@@ -329,7 +330,7 @@ class Programs:
         trainable = [position for position, flag in enumerate(graph.requires_grad) if flag]
         weights = [inputs[position].requires_grad_() for position in trainable]
         with self._engine.gathering(weights):
-            # The graph may switch grad mode, and leaves it switched if it fails halfway.
+            # The graph may leave grad mode switched.
             with torch.set_grad_enabled(torch.is_grad_enabled()), self._forward_context():
                 values = graph.run(inputs)
             if objective is None:

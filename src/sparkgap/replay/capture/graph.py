@@ -1,6 +1,7 @@
 """Split Dynamo's graph into a host part, which runs at every step, and a device part, which is compiled."""
 
 import operator
+import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ from sparkgap.replay.capture.calls import Chosen
 from sparkgap.replay.capture.dynamo import example, node_location
 from sparkgap.replay.capture.selections.rewriting import require_fixed_shapes
 from sparkgap.report.record import Unreplayable
+
+_MISSING = object()
 
 
 class StepGraph:
@@ -36,6 +39,7 @@ class StepGraph:
         split = _Split(module, batch, engine)
         self.bind = fx.GraphModule(module, split.host).forward
         self._device = fx.GraphModule(module, split.device)
+        self.can_be_cut = not any(changes_a_buffer(n) or dynamo.is_transformed(example(n)) for n in module.graph.nodes)
         self.requires_grad = split.input_requires_grad
         self.batch_inputs = split.batch_inputs
         self.slot_requires_grad = split.slot_requires_grad
@@ -54,8 +58,20 @@ class _Interpreter(fx.Interpreter):
     def run_node(self, n: fx.Node) -> Any:
         try:
             return super().run_node(n)
-        except HostRoundTrip as error:
-            raise needs_host(error, node_location(n)) from error
+        except Exception as error:
+            self._switch_modes_after(n)
+            if isinstance(error, HostRoundTrip):
+                raise needs_host(error, node_location(n)) from error
+            raise
+
+    def _switch_modes_after(self, failed: fx.Node) -> None:
+        """In a graph, a `with` block such as autocast's is two calls, and nothing makes the second after an error."""
+        node = failed
+        while (node := node.next).op != "output":
+            operands = [self.env.get(source, _MISSING) for source in node.all_input_nodes]
+            is_switch = node.op == "call_function" and not tensors_in([example(node), *operands])
+            if is_switch and not any(each is _MISSING for each in operands):
+                self.env[node] = super().run_node(node)
 
 
 def needs_host(error: HostRoundTrip, location: str | None) -> Unreplayable:
@@ -188,10 +204,10 @@ class _Split:
             if dynamo.is_checkpoint(node):
                 refuse_dead_checkpoint(node)
                 result.target = _checkpoint(self._engine)
-        value, operands = example(node), tensors_in(list(map(example, node.all_input_nodes)))
-        if crossed and isinstance(value, Tensor) and storage_id(value) not in map(storage_id, operands):
+        if crossed and isinstance(value := example(node), Tensor) and not _is_alias(node):
             # A 0-d tensor takes part in type promotion where a Python number does not.
-            result = _like(value, self.device.call_method("to", (_like(dynamo.stand_in(value), result), value.dtype)))
+            uncast = value if dynamo.is_transformed(value) else dynamo.stand_in(value)
+            result = _like(value, self.device.call_method("to", (_like(uncast, result), value.dtype)))
         self._on_device[node] = result
 
     def _new_input(self, source: fx.Node, value: Tensor | None = None) -> fx.Node:
@@ -235,6 +251,11 @@ class _Split:
         return tensor.device.type == self._engine.device.type
 
 
+def _is_alias(node: fx.Node) -> bool:
+    memory = set(map(storage_id, dynamo.plain_tensors(node)))
+    return not memory.isdisjoint(map(storage_id, dynamo.plain_tensors(*node.all_input_nodes)))
+
+
 def _like(value: Tensor | None, node: fx.Node) -> fx.Node:
     """If the device part runs in pieces, the stand-ins tell which of its results are one tensor or one memory."""
     dynamo.set_example(node, value)
@@ -263,6 +284,17 @@ def refuse_dead_checkpoint(node: fx.Node) -> None:
         raise Unreplayable(
             "checkpoints a region whose arguments need no gradient", node_location(node), "Pass use_reentrant=False."
         )
+
+
+def changes_a_buffer(node: fx.Node) -> bool:
+    """Whether this is a checkpointed region that does, as batch norm's. Its second pass does so again."""
+    if not dynamo.is_checkpoint(node):
+        return False
+    root: Any = node.graph.owning_module
+    methods = [
+        each for each in getattr(root, str(node.all_input_nodes[0].target)).graph.nodes if each.op == "call_method"
+    ]
+    return any(re.search("[^_]_$", each.target) and each.args[0].op == "placeholder" for each in methods)
 
 
 def _pin(value: Any, node: fx.Node) -> Any:

@@ -10,7 +10,7 @@ from sparkgap.core.trees import tensors_in
 from sparkgap.engines.base import DeviceLost, HostRoundTrip
 from sparkgap.replay.capture import dynamo, positions
 from sparkgap.replay.capture.dynamo import reasons, unknowns
-from sparkgap.replay.capture.graph import needs_host, refuse_dead_checkpoint
+from sparkgap.replay.capture.graph import changes_a_buffer, needs_host, refuse_dead_checkpoint
 from sparkgap.replay.capture.selections.rewriting import fix_shapes
 from sparkgap.replay.pieces import boxes, cutting, facts, offsets, on_host
 from sparkgap.replay.pieces.piece import Piece, Shop, TooManyShapes
@@ -21,6 +21,8 @@ def in_pieces(module: fx.GraphModule, shop: Shop) -> Callable[..., Any]:
     """A function that does what the graph does. Its nodes must have Dynamo's stand-ins. Raises Unreplayable."""
     for node in filter(dynamo.is_checkpoint, module.graph.nodes):
         refuse_dead_checkpoint(node)
+        if changes_a_buffer(node):  # A piece's backward pass changes nothing.
+            raise Unreplayable("checkpoints a region that changes a buffer", dynamo.node_location(node))
     fix_shapes(module, shop.engine.device)
     positions.keep_scalars_on_device(module.graph, shop.engine.device)
     boxes.take_as_inputs(module.graph, shop.engine.device)

@@ -48,14 +48,23 @@ def needs_gradient(nodes: Iterable[fx.Node]) -> bool:
     return any(tensor.requires_grad for tensor in tensors_in(list(map(example, nodes))))
 
 
+def is_transformed(value: Any) -> bool:
+    """Whether this is a tensor within one of torch.func's transforms, which has no memory of its own."""
+    return isinstance(value, Tensor) and torch._C._functorch.is_functorch_wrapped_tensor(value)
+
+
+def plain_tensors(*nodes: fx.Node) -> list[Tensor]:
+    return [tensor for tensor in tensors_in(list(map(example, nodes))) if not is_transformed(tensor)]
+
+
 def count_writes(sources: list[fx.Node]) -> int:
     """Rises with each change in place of one of these. `.data` keeps a count of its own, so all aliases are asked."""
-    graph, memory = sources[0].graph, set(map(storage_id, tensors_in(list(map(example, sources)))))
-    aliases = [tensor for tensor in tensors_in(list(map(example, graph.nodes))) if storage_id(tensor) in memory]
+    graph, memory = sources[0].graph, set(map(storage_id, plain_tensors(*sources)))
+    aliases = [tensor for tensor in plain_tensors(*graph.nodes) if storage_id(tensor) in memory]
     assigned = [node.args[0] for node in graph.find_nodes(op="call_function", target=assign_data)]
     # Under torch 2.9, an assignment of items leaves a fake tensor's count as it is.
-    filled = [example(node.args[0]) for node in graph.nodes if node.target is operator.setitem]
-    items = sum(storage_id(tensor) in memory for tensor in tensors_in(filled))
+    filled = [node.all_input_nodes[0] for node in graph.nodes if node.target is operator.setitem]
+    items = sum(storage_id(tensor) in memory for tensor in plain_tensors(*filled))
     return sum(map(version, aliases)) + sum(each in sources for each in assigned) + items
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, fx
 
 from sparkgap.core.torch_private import storage_id, version
-from sparkgap.core.trees import tensors_in
-from sparkgap.replay.capture.dynamo import example, is_detach, needs_gradient, node_location
+from sparkgap.core.trees import leaves
+from sparkgap.replay.capture.dynamo import example, is_detach, needs_gradient, node_location, plain_tensors
 from sparkgap.replay.capture.nodes import assign_data
 from sparkgap.report.record import Unreplayable
 
@@ -29,10 +29,10 @@ class Order:
             self._used.clear()  # A second pass is refused for its own sake.
             return
         self._before_backward = set(graph.nodes)
-        self._versions = {id(each): (each, version(each)) for each in _tensors(*graph.nodes)}
+        self._versions = {id(each): (each, version(each)) for each in plain_tensors(*graph.nodes)}
         for node in graph.nodes:
             if needs_gradient(around := [node, *node.all_input_nodes]):
-                self._used.update(map(storage_id, _tensors(*around)))
+                self._used.update(map(storage_id, plain_tensors(*around)))
 
     def note_update(self, graph: fx.Graph) -> None:
         if self._before_update is None:
@@ -55,22 +55,18 @@ class Order:
         """Not all of these raise the count of a fake tensor."""
         name = getattr(node.target, "__name__", str(node.target))
         writes = node.target is assign_data or _IN_PLACE.fullmatch(name)
-        changed = tensors_in(fx.map_arg(node.args[:1], example)) if writes else ()
+        changed = plain_tensors(*(each for each in leaves(node.args[:1]) if writes and isinstance(each, fx.Node)))
         return any(storage_id(tensor) in self._used for tensor in changed)
 
     def _has_changed(self, node: fx.Node) -> bool:
         for source in (node, *node.all_input_nodes):
             # A view shares the count of its base, but `.data` starts one of its own.
             is_data = is_detach(source) and source.target not in ("detach", torch.detach)
-            for tensor in _tensors(source):
+            for tensor in plain_tensors(source):
                 _, before = self._versions.get(id(tensor), (None, 0 if is_data else version(tensor)))
                 if version(tensor) != before and storage_id(tensor) in self._used:
                     return True
         return False
-
-
-def _tensors(*nodes: fx.Node) -> list[Tensor]:
-    return tensors_in(list(map(example, nodes)))
 
 
 def _refuse_reading_weights(graph: fx.Graph, before_update: set[fx.Node]) -> None:
