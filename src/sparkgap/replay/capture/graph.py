@@ -1,7 +1,6 @@
 """Split Dynamo's graph into a host part, which runs at every step, and a device part, which is compiled."""
 
 import operator
-import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from sparkgap.core.trees import tensors_in
 from sparkgap.engines.base import HostRoundTrip, ReplayEngine
 from sparkgap.replay.capture import detours, dynamo, nodes, numbers, positions
 from sparkgap.replay.capture.calls import Chosen
+from sparkgap.replay.capture.checkpoints import changes_a_buffer, refuse_dead_checkpoint
 from sparkgap.replay.capture.dynamo import example, node_location
 from sparkgap.replay.capture.selections.rewriting import require_fixed_shapes
 from sparkgap.report.record import Unreplayable
@@ -274,27 +274,6 @@ def _checkpoint(engine: ReplayEngine) -> Callable[..., Any]:
         return engine.recomputed(*args, **options)
 
     return checkpoint
-
-
-def refuse_dead_checkpoint(node: fx.Node) -> None:
-    """A reentrant region gets no gradients unless an argument needs one, but Dynamo adds its weights to those."""
-    trained = [each for each in node.all_input_nodes if getattr(example(each), "requires_grad", False)]
-    are_weights = all(each.op == "placeholder" and example(each).is_leaf for each in trained)
-    if node.kwargs.get("use_reentrant") is not False and trained and are_weights:
-        raise Unreplayable(
-            "checkpoints a region whose arguments need no gradient", node_location(node), "Pass use_reentrant=False."
-        )
-
-
-def changes_a_buffer(node: fx.Node) -> bool:
-    """Whether this is a checkpointed region that does, as batch norm's. Its second pass does so again."""
-    if not dynamo.is_checkpoint(node):
-        return False
-    root: Any = node.graph.owning_module
-    methods = [
-        each for each in getattr(root, str(node.all_input_nodes[0].target)).graph.nodes if each.op == "call_method"
-    ]
-    return any(re.search("[^_]_$", each.target) and each.args[0].op == "placeholder" for each in methods)
 
 
 def _pin(value: Any, node: fx.Node) -> Any:

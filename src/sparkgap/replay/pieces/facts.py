@@ -1,7 +1,6 @@
 """What cutting needs to know about each node. It is read once from Dynamo's stand-ins, and stays with the node."""
 
 import operator
-import re
 from collections.abc import Collection
 from typing import Any, Literal, NamedTuple
 
@@ -111,11 +110,6 @@ def _read(node: fx.Node, sizes: set[Any], device: torch.device) -> Facts:
     if node.target is operator.getitem and not isinstance(operands[0], Tensor):
         return facts._replace(is_view=given[0].is_view)
     shared = set(map(storage_id, tensors)) & set(map(storage_id, tensors_in(operands)))
-    if shared and _writes(node):  # It returns the operands that it has changed.
+    if shared and ("out" in node.kwargs or dynamo.is_in_place(node)):  # It returns the operands that it has changed.
         return Facts("between", holds, needs_grad) if node.users else facts
     return facts._replace(is_view=bool(shared) or dynamo.is_detach(node))
-
-
-def _writes(node: fx.Node) -> bool:
-    name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
-    return "out" in node.kwargs or bool(re.search(r"[^_]_(\.\w+)?$", name))

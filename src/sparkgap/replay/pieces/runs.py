@@ -9,8 +9,9 @@ from torch.nn import Module
 from sparkgap.core.trees import tensors_in
 from sparkgap.engines.base import DeviceLost, HostRoundTrip
 from sparkgap.replay.capture import dynamo, positions
+from sparkgap.replay.capture.checkpoints import changes_a_buffer, refuse_dead_checkpoint
 from sparkgap.replay.capture.dynamo import reasons, unknowns
-from sparkgap.replay.capture.graph import changes_a_buffer, needs_host, refuse_dead_checkpoint
+from sparkgap.replay.capture.graph import needs_host
 from sparkgap.replay.capture.selections.rewriting import fix_shapes
 from sparkgap.replay.pieces import boxes, cutting, facts, offsets, on_host
 from sparkgap.replay.pieces.piece import Piece, Shop, TooManyShapes

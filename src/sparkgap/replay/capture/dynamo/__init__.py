@@ -20,6 +20,7 @@ from sparkgap.replay.capture.nodes import assign_data
 EXAMPLE = "example_value"
 IS_OLD = torch.__version__ < "2.11"
 """Its builder of guards has other signatures."""
+_IN_PLACE = re.compile(r"(?!(and|or|not|is)_$)\w*[^_]_(\.\w+)?|i(add|sub|mul|truediv)|setitem")
 
 
 def is_checkpoint(node: fx.Node) -> bool:
@@ -119,6 +120,12 @@ def node_location(node: fx.Node) -> str | None:
 def gives_other_memory(node: fx.Node) -> bool:
     """torch 2.14 writes `tensor.data = other` with an operator of its own."""
     return node.target in ("set_", torch.Tensor.set_, "resize_") or "aten.shallow_copy_data_" in str(node.target)
+
+
+def is_in_place(node: fx.Node) -> bool:
+    """Whether its name says that a call changes its first operand."""
+    name = getattr(node.target, "__name__", str(node.target))
+    return node.op.startswith("call") and bool(node.all_input_nodes) and bool(_IN_PLACE.fullmatch(name))
 
 
 def is_detach(node: fx.Node) -> bool:

@@ -1,6 +1,5 @@
 """Refuse a step that could tell that its backward pass and its update come after all of its other device work."""
 
-import re
 from itertools import chain
 
 import torch
@@ -8,11 +7,9 @@ from torch import Tensor, fx
 
 from sparkgap.core.torch_private import storage_id, version
 from sparkgap.core.trees import leaves
-from sparkgap.replay.capture.dynamo import example, is_detach, needs_gradient, node_location, plain_tensors
+from sparkgap.replay.capture.dynamo import example, is_detach, is_in_place, needs_gradient, node_location, plain_tensors
 from sparkgap.replay.capture.nodes import assign_data
 from sparkgap.report.record import Unreplayable
-
-_IN_PLACE = re.compile(r"(?!and_|or_|not_|is_)\w*[^_]_|i(add|sub|mul|truediv)|setitem")
 
 
 class Order:
@@ -53,8 +50,7 @@ class Order:
 
     def _says_it_changes(self, node: fx.Node) -> bool:
         """Not all of these raise the count of a fake tensor."""
-        name = getattr(node.target, "__name__", str(node.target))
-        writes = node.target is assign_data or _IN_PLACE.fullmatch(name)
+        writes = node.target is assign_data or is_in_place(node)
         changed = plain_tensors(*(each for each in leaves(node.args[:1]) if writes and isinstance(each, fx.Node)))
         return any(storage_id(tensor) in self._used for tensor in changed)
 
