@@ -35,7 +35,7 @@ def keeping_track() -> Iterator[None]:
         _stopping_at_hidden_changes(),
         _shrinking_sets(),
         _finding_globals(),
-        mock.patch.object(TensorVariable, "method_register_hook", _stop_at_hook),
+        mock.patch.object(TensorVariable, "_method_register_hook", _stop_at_hook),
     ):
         yield
 
