@@ -175,6 +175,7 @@ def test_precisions_and_other_optimizers(on_xla, precision, optimizer_class):  #
     assert (loop.report.replayed_steps, loop.report.fallbacks) == (3, [])
 
 
+@pytest.mark.engine("jax", "torch_xla")
 def test_autocast_within_a_whole_step(on_xla):  # noqa: F811
     _, expected, *_ = Loop(L.Fabric(accelerator="cpu", precision="bf16-mixed")).run("switching_modes", 1)
     loop = Loop(on_xla(precision="bf16-mixed"))
