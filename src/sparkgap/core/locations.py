@@ -13,7 +13,8 @@ Frame = tuple[str, int | None]
 
 _GENERATED = ("<frozen", "<eval_with_key")
 OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_MACHINERY = (os.path.dirname(torch.__file__) + os.sep, OURS)
+TORCH = os.path.dirname(torch.__file__) + os.sep
+_MACHINERY = (TORCH, OURS)
 _LIBRARIES = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")})
 _PACKAGE_FOLDERS = tuple(f"{os.sep}{name}{os.sep}" for name in ("site-packages", "dist-packages"))
 

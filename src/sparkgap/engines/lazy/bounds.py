@@ -51,7 +51,7 @@ _oldest: tuple[weakref.ref[Tensor] | None, int] = (None, 0)
 """The extremes of the oldest pending check, and the launches that it has waited for."""
 _MAX_UNCHECKED = 100
 
-_TORCH, _ENGINES = os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep
+_ENGINES = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 @contextmanager
@@ -250,7 +250,7 @@ def callers(within_kernel: bool = False) -> list[locations.Frame]:
             return [(__file__, None), *((path, int(line)) for path, line in lines), *reversed(frames)]
         if not (frames or within_kernel) and file.startswith(_ENGINES):
             return []
-        if not file.startswith(_TORCH):
+        if not file.startswith(locations.TORCH):
             frames.append((file, frame.f_lineno))
         frame = frame.f_back
     return frames[::-1]

@@ -1,14 +1,26 @@
-"""Checkpointed regions whose record in a graph would not do what `torch.utils.checkpoint` does."""
+"""Have the record of a checkpointed region do what `torch.utils.checkpoint` does, or refuse it."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import fx
 
+from sparkgap.engines.base import ReplayEngine
+from sparkgap.replay.capture import blocks
 from sparkgap.replay.capture.dynamo import example, is_checkpoint, is_in_place, node_location
 from sparkgap.report.record import Unreplayable
 
 
-def refuse_dead_checkpoint(node: fx.Node) -> None:
+def on(engine: ReplayEngine) -> Callable[..., Any]:
+    """What a graph is to call for a region."""
+
+    def checkpoint(region: fx.GraphModule, *args: Any, **options: Any) -> Any:
+        return engine.recomputed(blocks.closing(region), *args, **options)
+
+    return checkpoint
+
+
+def refuse_dead(node: fx.Node) -> None:
     """A reentrant region gets no gradients unless an argument needs one, but Dynamo adds its weights to those."""
     trained = [each for each in node.all_input_nodes if getattr(example(each), "requires_grad", False)]
     are_weights = all(each.op == "placeholder" and example(each).is_leaf for each in trained)

@@ -10,14 +10,11 @@ from torch import Tensor, fx
 from sparkgap.core.torch_private import storage_id
 from sparkgap.core.trees import tensors_in
 from sparkgap.engines.base import HostRoundTrip, ReplayEngine
-from sparkgap.replay.capture import detours, dynamo, nodes, numbers, positions
+from sparkgap.replay.capture import blocks, checkpoints, detours, dynamo, nodes, numbers, positions
 from sparkgap.replay.capture.calls import Chosen
-from sparkgap.replay.capture.checkpoints import changes_a_buffer, refuse_dead_checkpoint
 from sparkgap.replay.capture.dynamo import example, node_location
 from sparkgap.replay.capture.selections.rewriting import require_fixed_shapes
 from sparkgap.report.record import Unreplayable
-
-_MISSING = object()
 
 
 class StepGraph:
@@ -39,7 +36,9 @@ class StepGraph:
         split = _Split(module, batch, engine)
         self.bind = fx.GraphModule(module, split.host).forward
         self._device = fx.GraphModule(module, split.device)
-        self.can_be_cut = not any(changes_a_buffer(n) or dynamo.is_transformed(example(n)) for n in module.graph.nodes)
+        self.can_be_cut = not any(
+            checkpoints.changes_a_buffer(node) or dynamo.is_transformed(example(node)) for node in module.graph.nodes
+        )
         self.requires_grad = split.input_requires_grad
         self.batch_inputs = split.batch_inputs
         self.slot_requires_grad = split.slot_requires_grad
@@ -59,19 +58,10 @@ class _Interpreter(fx.Interpreter):
         try:
             return super().run_node(n)
         except Exception as error:
-            self._switch_modes_after(n)
+            blocks.close(self.graph, {node.name: value for node, value in self.env.items()})
             if isinstance(error, HostRoundTrip):
                 raise needs_host(error, node_location(n)) from error
             raise
-
-    def _switch_modes_after(self, failed: fx.Node) -> None:
-        """In a graph, a `with` block such as autocast's is two calls, and nothing makes the second after an error."""
-        node = failed
-        while (node := node.next).op != "output":
-            operands = [self.env.get(source, _MISSING) for source in node.all_input_nodes]
-            is_switch = node.op == "call_function" and not tensors_in([example(node), *operands])
-            if is_switch and not any(each is _MISSING for each in operands):
-                self.env[node] = super().run_node(node)
 
 
 def needs_host(error: HostRoundTrip, location: str | None) -> Unreplayable:
@@ -202,9 +192,9 @@ class _Split:
             if lifts and any(isinstance(example(each), numbers.SYMBOLS) for each in node.all_input_nodes):
                 numbers.adapt(result)
             if dynamo.is_checkpoint(node):
-                refuse_dead_checkpoint(node)
-                result.target = _checkpoint(self._engine)
-        if crossed and isinstance(value := example(node), Tensor) and not _is_alias(node):
+                checkpoints.refuse_dead(node)
+                result.target = checkpoints.on(self._engine)
+        if crossed and isinstance(value := example(node), Tensor) and not dynamo.shares_memory(node):
             # A 0-d tensor takes part in type promotion where a Python number does not.
             uncast = value if dynamo.is_transformed(value) else dynamo.stand_in(value)
             result = _like(value, self.device.call_method("to", (_like(uncast, result), value.dtype)))
@@ -251,11 +241,6 @@ class _Split:
         return tensor.device.type == self._engine.device.type
 
 
-def _is_alias(node: fx.Node) -> bool:
-    memory = set(map(storage_id, dynamo.plain_tensors(node)))
-    return not memory.isdisjoint(map(storage_id, dynamo.plain_tensors(*node.all_input_nodes)))
-
-
 def _like(value: Tensor | None, node: fx.Node) -> fx.Node:
     """If the device part runs in pieces, the stand-ins tell which of its results are one tensor or one memory."""
     dynamo.set_example(node, value)
@@ -267,13 +252,6 @@ def _slot(engine: ReplayEngine, shape: Sequence[int], dtype: torch.dtype) -> Cal
         return engine.placeholder(shape, dtype)
 
     return slot
-
-
-def _checkpoint(engine: ReplayEngine) -> Callable[..., Any]:
-    def checkpoint(*args: Any, **options: Any) -> Any:
-        return engine.recomputed(*args, **options)
-
-    return checkpoint
 
 
 def _pin(value: Any, node: fx.Node) -> Any:

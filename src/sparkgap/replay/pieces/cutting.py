@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from sparkgap.replay.capture import nodes, numbers
+from sparkgap.replay.capture import blocks, nodes, numbers
 from sparkgap.replay.pieces import facts
 from sparkgap.replay.pieces.facts import Facts
 
@@ -24,7 +24,7 @@ Wrap = Callable[[fx.Graph], Callable[..., Sequence[Any]]]
 
 def cut(graph: fx.Graph, root: torch.nn.Module, wrap: Wrap) -> Callable[..., Any]:
     """`wrap` turns the graph of a run into a function. The nodes must have their facts."""
-    return fx.GraphModule(root, _Cutter(graph, wrap).outer).forward
+    return blocks.closing(fx.GraphModule(root, _Cutter(graph, wrap).outer))
 
 
 class _Cutter:

@@ -7,7 +7,6 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from sparkgap.core.torch_private import storage_id
 from sparkgap.core.trees import leaves, tensors_in
 from sparkgap.replay.capture import dynamo, nodes, numbers
 from sparkgap.replay.capture.dynamo import example, unknowns
@@ -109,7 +108,7 @@ def _read(node: fx.Node, sizes: set[Any], device: torch.device) -> Facts:
         return facts._replace(same_as=next(index for index, operand in enumerate(operands) if value is operand))
     if node.target is operator.getitem and not isinstance(operands[0], Tensor):
         return facts._replace(is_view=given[0].is_view)
-    shared = set(map(storage_id, tensors)) & set(map(storage_id, tensors_in(operands)))
+    shared = dynamo.shares_memory(node)
     if shared and ("out" in node.kwargs or dynamo.is_in_place(node)):  # It returns the operands that it has changed.
         return Facts("between", holds, needs_grad) if node.users else facts
-    return facts._replace(is_view=bool(shared) or dynamo.is_detach(node))
+    return facts._replace(is_view=shared or dynamo.is_detach(node))

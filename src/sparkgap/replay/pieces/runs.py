@@ -8,8 +8,7 @@ from torch.nn import Module
 
 from sparkgap.core.trees import tensors_in
 from sparkgap.engines.base import DeviceLost, HostRoundTrip
-from sparkgap.replay.capture import dynamo, positions
-from sparkgap.replay.capture.checkpoints import changes_a_buffer, refuse_dead_checkpoint
+from sparkgap.replay.capture import checkpoints, dynamo, positions
 from sparkgap.replay.capture.dynamo import reasons, unknowns
 from sparkgap.replay.capture.graph import needs_host
 from sparkgap.replay.capture.selections.rewriting import fix_shapes
@@ -21,8 +20,8 @@ from sparkgap.report.record import Unreplayable
 def in_pieces(module: fx.GraphModule, shop: Shop) -> Callable[..., Any]:
     """A function that does what the graph does. Its nodes must have Dynamo's stand-ins. Raises Unreplayable."""
     for node in filter(dynamo.is_checkpoint, module.graph.nodes):
-        refuse_dead_checkpoint(node)
-        if changes_a_buffer(node):  # A piece's backward pass changes nothing.
+        checkpoints.refuse_dead(node)
+        if checkpoints.changes_a_buffer(node):  # A piece's backward pass changes nothing.
             raise Unreplayable("checkpoints a region that changes a buffer", dynamo.node_location(node))
     fix_shapes(module, shop.engine.device)
     positions.keep_scalars_on_device(module.graph, shop.engine.device)
@@ -126,7 +125,7 @@ class _Interpreter(fx.Interpreter):
         try:
             if dynamo.is_checkpoint(n):
                 args, options = self.fetch_args_kwargs_from_env(n)
-                return self._engine.recomputed(*args, **options)
+                return checkpoints.on(self._engine)(*args, **options)
             result = super().run_node(n)
         except DeviceLost:
             raise

@@ -58,6 +58,12 @@ def plain_tensors(*nodes: fx.Node) -> list[Tensor]:
     return [tensor for tensor in tensors_in(list(map(example, nodes))) if not is_transformed(tensor)]
 
 
+def shares_memory(node: fx.Node) -> bool:
+    """Whether a result lies in the memory of an operand."""
+    memory = set(map(storage_id, plain_tensors(node)))
+    return not memory.isdisjoint(map(storage_id, plain_tensors(*node.all_input_nodes)))
+
+
 def count_writes(sources: list[fx.Node]) -> int:
     """Rises with each change in place of one of these. `.data` keeps a count of its own, so all aliases are asked."""
     graph, memory = sources[0].graph, set(map(storage_id, plain_tensors(*sources)))

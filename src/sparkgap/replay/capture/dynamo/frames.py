@@ -57,14 +57,13 @@ _MAX_FOR_ALL_MODULES = 128
 _MAX_FAILURES = 8
 """Of a method, for all modules. A step may make a new module each time."""
 
-_TORCH = os.path.dirname(torch.__file__)
 _STANDARD = os.path.dirname(os.__file__) + os.sep
-_LAYERS = os.path.join(_TORCH, "nn", "modules", "")
-_OPTIMIZERS = os.path.join(_TORCH, "optim", "")
+_LAYERS = os.path.join(locations.TORCH, "nn", "modules", "")
+_OPTIMIZERS = os.path.join(locations.TORCH, "optim", "")
 _ALWAYS_OUTSIDE = (
     locations.OURS,
     os.path.dirname(logging.__file__) + os.sep,
-    *(os.path.join(_TORCH, *path.split("/")) for path in ("autograd/__init__.py", "utils/data/")),
+    *(os.path.join(locations.TORCH, *path.split("/")) for path in ("autograd/__init__.py", "utils/data/")),
     _OPTIMIZERS,
     inspect.getfile(torchmetrics.Metric),
     inspect.getfile(torchmetrics.MetricCollection),
@@ -135,7 +134,7 @@ class Frames:
         code = frame.f_code
         if code is _enter.__code__ or code.co_flags & _RESUMABLE or _is_pythons(code.co_filename):
             return ConvertFrameReturn()
-        if code.co_filename.startswith(_TORCH) and "_dynamo" in code.co_filename:
+        if code.co_filename.startswith(locations.TORCH) and "_dynamo" in code.co_filename:
             return ConvertFrameReturn()
         if code.co_filename.startswith(_OPTIMIZERS) and code.co_name == "wrapper":  # Around any optimizer's step.
             return ConvertFrameReturn()

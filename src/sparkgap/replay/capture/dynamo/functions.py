@@ -1,23 +1,38 @@
-"""Let a second derivative pass through an `autograd.Function`. Dynamo records its `backward` with gradients off."""
+"""The user's own part in a backward pass: an `autograd.Function`, or a tensor's hook."""
 
-import os
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NoReturn
 from unittest import mock
 
 import torch
 from torch import fx
 from torch._dynamo.exc import Unsupported
-from torch._dynamo.variables import AutogradFunctionVariable
+from torch._dynamo.variables import AutogradFunctionVariable, TensorVariable
 from torch._dynamo.variables.higher_order_ops import AutogradFunctionApplyVariable
 
+from sparkgap.core import locations
 from sparkgap.replay.capture.dynamo import rules
 
-_TORCH = os.path.dirname(torch.__file__) + os.sep
+
+@contextmanager
+def stopping_at_what_is_dropped() -> Iterator[None]:
+    with mock.patch.object(TensorVariable, "_method_register_hook", _stop_at_hook), rules.for_loads(_stop_at_setting):
+        yield
+
+
+def _stop_at_hook(*_: Any, **__: Any) -> NoReturn:
+    """Dynamo would give a hook the values of this line and not of the backward pass, and call it out of turn."""
+    raise Unsupported("register_hook")
+
+
+def _stop_at_setting(load: rules.Load) -> None:
+    if load.name in ("mark_dirty", "set_materialize_grads"):  # Dynamo ignores them.
+        raise Unsupported(f"trace method `{load.name}`")
 
 
 def follow_grad_mode(module: fx.GraphModule) -> None:
-    """Have each `backward` keep the mode that autograd calls it in."""
+    """For a second derivative. Dynamo records each `backward` with gradients off, whatever autograd calls it in."""
     for owner in [each for each in module.modules() if isinstance(each, fx.GraphModule)]:
         for node in owner.graph.find_nodes(op="call_function", target=torch.ops.higher_order.autograd_function_apply):
             backward: Any = owner.get_submodule(node.args[1].target)
@@ -39,7 +54,7 @@ def stopping_at_own_rules() -> AbstractContextManager[Any]:
 
 def _stop_at_mode(call: rules.Call) -> None:
     is_mode = any(call.function is each for each in (torch.no_grad, torch.enable_grad, torch.set_grad_enabled))
-    if is_mode and not call.tx.f_code.co_filename.startswith(_TORCH):
+    if is_mode and not call.tx.f_code.co_filename.startswith(locations.TORCH):
         _stop()
 
 

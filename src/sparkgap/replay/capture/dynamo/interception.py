@@ -1,5 +1,6 @@
 """Have Dynamo put off the calls that a policy names, and refuse a step that could tell."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -36,7 +37,8 @@ class Interception:
         self._grown: list[tuple[list[Any], str | None]] = []
         self._lent: list[Any] = []
         """What the step extends lists with, and has not looked at by then."""
-        self._order = Order()
+        self._orders: defaultdict[fx.Graph, Order] = defaultdict(Order)
+        """Dynamo may start over, with a new graph."""
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -55,7 +57,8 @@ class Interception:
 
     def check(self, module: fx.GraphModule) -> None:
         """Refuse a step that could tell that calls were put off."""
-        changes = InstructionTranslator.current_tx().output.side_effects
+        output = InstructionTranslator.current_tx().output
+        changes = output.side_effects
         for grown, location in self._grown:
             if id(grown) in changes.id_to_variable:
                 raise Unreplayable(
@@ -75,7 +78,7 @@ class Interception:
             VariableTracker.visit(_refuse_later, stored)
         assigned = {name for names in changes.store_attr_mutations.values() for name in names}
         self._policy.check(lambda value: id(value) in changes.id_to_variable, assigned)
-        self._order.check(module.graph)
+        self._orders[output.graph].check(module.graph)
 
     def _method(self, tx: Any, owner: Any, name: str) -> Any:
         stand_in = self._growth(owner, name) or _located(self._policy.attribute, value_of(owner), name)
@@ -113,9 +116,9 @@ class Interception:
 
     def _inline(self, tx: Any, stand_in: StandIn, owner: Any, name: str, args: Any, kwargs: Any) -> Any:
         if stand_in is effects.update_later:
-            self._order.note_update(tx.output.graph)
+            self._orders[tx.output.graph].note_update(tx.output.graph)
         elif name == "backward":
-            self._order.note_backward(tx.output.graph)
+            self._orders[tx.output.graph].note_backward(tx.output.graph)
         if stand_in is effects.store_later and name == "extend" and len(args) == 1:
             if not args[0].is_realized():
                 self._lent.append(args[0].peek_value())

@@ -16,7 +16,6 @@ from torch._dynamo.symbolic_convert import InliningInstructionTranslator
 from torch._dynamo.variables import (
     ConstantVariable,
     SetVariable,
-    TensorVariable,
     UserDefinedClassVariable,
     UserDefinedObjectVariable,
 )
@@ -35,14 +34,8 @@ def keeping_track() -> Iterator[None]:
         _stopping_at_hidden_changes(),
         _shrinking_sets(),
         _finding_globals(),
-        mock.patch.object(TensorVariable, "_method_register_hook", _stop_at_hook),
     ):
         yield
-
-
-def _stop_at_hook(*_: Any, **__: Any) -> None:
-    """Dynamo would give a hook the values of this line and not of the backward pass, and call it out of turn."""
-    raise Unsupported("register_hook")
 
 
 def _finding_globals() -> AbstractContextManager[Any]:
@@ -122,8 +115,6 @@ def _stopping_at_hidden_changes() -> Iterator[None]:
         if load.name in of_classes and isinstance(load.owner, UserDefinedObjectVariable):
             raise Unsupported("an attribute that its class has just been given")
         if load.name in ("move_to_end", "popitem") and load.owner.source:  # Dynamo would lose the order of the keys.
-            raise Unsupported(f"trace method `{load.name}`")
-        if load.name in ("mark_dirty", "set_materialize_grads"):  # Of an autograd.Function, where it ignores them.
             raise Unsupported(f"trace method `{load.name}`")
 
     with mock.patch.object(SideEffects, "store_attr", store), rules.for_loads(check):

@@ -29,8 +29,9 @@ from torch._dynamo.variables.torch import BaseTorchVariable
 
 from sparkgap.replay.capture import effects
 from sparkgap.replay.capture.dynamo import answers, example, reasons, rules, scalars, stand_ins
+from sparkgap.replay.capture.dynamo.handlers import may_catch
 from sparkgap.replay.capture.dynamo.rules import inline
-from sparkgap.replay.capture.dynamo.settings import checking_comparisons, may_catch, present_line
+from sparkgap.replay.capture.dynamo.settings import checking_comparisons, present_line
 from sparkgap.report.record import Unreplayable
 
 _METHODS = ("item", "tolist", "cpu")

@@ -11,14 +11,6 @@ from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import higher_order_ops
 
-_CONFIG = {
-    "use_graph_deduplication": False,
-    "track_nodes_for_deduplication": False,
-    "side_effect_replay_policy": "silent",
-    "invalidate_compile_context_weakrefs": False,  # So it would decide, once it had imported each of its backends.
-}
-"""Not every version has them all."""
-
 
 @contextmanager
 def saving() -> Iterator[None]:
@@ -29,7 +21,6 @@ def saving() -> Iterator[None]:
             stock_check(tx)
 
     with (
-        torch._dynamo.config.patch({k: v for k, v in _CONFIG.items() if hasattr(torch._dynamo.config, k)}),
         # It would tokenize each source file, for the sake of a log line.
         mock.patch("torch._dynamo.symbolic_convert.get_funcname", _nothing),
         # It would flush the processor's caches to time the guards, for the sake of another.

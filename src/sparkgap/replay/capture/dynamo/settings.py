@@ -7,7 +7,6 @@ import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from itertools import pairwise
 from typing import Any
 from unittest import mock
 
@@ -35,6 +34,8 @@ from sparkgap.replay.capture.dynamo import (
     answers,
     arrays,
     corrections,
+    functions,
+    handlers,
     hugging_face,
     keys,
     object_of,
@@ -69,15 +70,19 @@ _CONFIG = {
     # Each engine's recurrent layers are ordinary operators.
     "allow_rnn": True,
     # Newer versions would rewrite the operators of optimizers into ones that only Inductor takes with a number.
-    **(
-        {"enable_dynamo_decompositions": False} if hasattr(torch._dynamo.config, "enable_dynamo_decompositions") else {}
-    ),
+    "enable_dynamo_decompositions": False,
     # The caller sets the limits.
     "recompile_limit": 1000,
     "accumulated_recompile_limit": 1000,
     "record_runtime_overhead": False,
     "run_gc_after_compile": False,
+    # Work that serves only Inductor and the logs.
+    "use_graph_deduplication": False,
+    "track_nodes_for_deduplication": False,
+    "side_effect_replay_policy": "silent",
+    "invalidate_compile_context_weakrefs": False,  # So it would decide, once it had imported each of its backends.
 }
+"""Older versions lack some."""
 
 
 @contextmanager
@@ -107,13 +112,15 @@ def compiling() -> Iterator[None]:
         stock_make(self, *args, **options)
 
     changes: list[AbstractContextManager[Any]] = [
-        torch._dynamo.config.patch(_CONFIG),
+        torch._dynamo.config.patch({k: v for k, v in _CONFIG.items() if hasattr(torch._dynamo.config, k)}),
         warnings.catch_warnings(),
         rewrites.rewriting(),
         answers.answering(),
         synonyms.respelling(),
         corrections.correcting(),
         objects.keeping_track(),
+        functions.stopping_at_what_is_dropped(),
+        handlers.stopping_at_factorisations(),
         keys.looking_up(),
         oversights.guarding(),
         arrays.as_in_numpy(),
@@ -177,18 +184,8 @@ def checking_comparisons(check: Callable[[Any], None]) -> AbstractContextManager
             check(each)
         return stock(tx, args, kwargs)
 
-    handlers = {
-        name: functools.partial(compare, each) for name, each in compare_op_handlers.items() if "is" not in name
-    }
-    return mock.patch.dict(compare_op_handlers, handlers)
-
-
-def may_catch(tx: Any) -> bool:
-    """Whether the step might handle an error here, as it does an overflow of `math.exp`. That would come too late."""
-    names = [instruction.opname for instruction in tx.instructions]
-    has_handler = any(pair[0] == "PUSH_EXC_INFO" and pair[1] != "WITH_EXCEPT_START" for pair in pairwise(names))
-    is_covered = tx.current_instruction.exn_tab_entry and (has_handler or "suppress" in tx.f_code.co_names)
-    return bool(is_covered) or (getattr(tx, "parent", None) is not None and may_catch(tx.parent))
+    checked = {name: functools.partial(compare, each) for name, each in compare_op_handlers.items() if "is" not in name}
+    return mock.patch.dict(compare_op_handlers, checked)
 
 
 def value_of(variable: Any) -> Any:

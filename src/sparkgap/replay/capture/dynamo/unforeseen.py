@@ -22,7 +22,8 @@ from torch._dynamo.variables import (
 
 from sparkgap.replay.capture import nodes
 from sparkgap.replay.capture.dynamo import answers, example, is_pythons_draw, reasons, rules
-from sparkgap.replay.capture.dynamo.settings import may_catch, present_line
+from sparkgap.replay.capture.dynamo.handlers import may_catch
+from sparkgap.replay.capture.dynamo.settings import present_line
 from sparkgap.report.record import Unreplayable
 
 _DRAWS = (
