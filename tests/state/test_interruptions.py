@@ -105,7 +105,9 @@ def test_ctrl_c_halfway_through_an_update_waits_for_its_end(monkeypatch, replay)
     module = Net()
     with pytest.raises(SystemExit):
         fitter.fit(module)
-    assert fitter.global_step == 5 and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert fitter.global_step == 5
+    with pytest.raises(KeyboardInterrupt):  # The next one is no longer held.
+        signal.raise_signal(signal.SIGINT)
     assert_cpus_weights_after(5, module)
 
 

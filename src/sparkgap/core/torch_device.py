@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.utils import backend_registration
 
-from sparkgap.core import torch_operators
+from sparkgap.core import torch_guard, torch_operators
 
 KEY = "PrivateUse1"
 _UNNAMED = "privateuseone"
@@ -28,7 +28,7 @@ def taken_by() -> str | None:
 def add(name: str, module: Any) -> None:
     """Add a device for good. `module` becomes `torch.<name>`."""
     registration: Any = backend_registration
-    registration._setup_privateuseone_for_python_backend(name, module)
+    registration._setup_privateuseone_for_python_backend(name, module, device_guard=torch_guard.make())
     # torch.nn reads this copy of the name to choose its fused transformer kernels, which need nested tensors.
     registration._privateuse1_backend_name = _UNNAMED
 

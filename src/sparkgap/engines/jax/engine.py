@@ -12,7 +12,7 @@ import torch
 from jax import lax
 from torch import Tensor
 
-from sparkgap.core import torch_private
+from sparkgap.core import torch_guard, torch_private
 from sparkgap.core.environment import ignoring_warnings, shared, trim_heap
 from sparkgap.core.torch_device import KEY
 from sparkgap.engines import host
@@ -62,6 +62,7 @@ class JaxEngine(ReplayEngine):
     def activated(self, debug: bool = False, on_host_read: Callable[[], None] | None = None) -> Iterator[None]:
         with ExitStack() as stack:
             self._select()
+            torch_guard.protect_from_ctrl_c()
             stack.enter_context(inference.autograd_state())
             stack.enter_context(inference.as_no_grad())
             stack.enter_context(_kernels_above_autograd())
