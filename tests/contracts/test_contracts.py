@@ -14,7 +14,7 @@ from torch import nn
 
 from sparkgap.core import torch_private
 from sparkgap.plugins.private import closures, launchers, loaders, logged, loops
-from sparkgap.replay.capture.dynamo import reasons
+from sparkgap.replay.capture.dynamo import reasons, settings
 from sparkgap.replay.capture.dynamo.method import MISS, GuardedMethod
 from sparkgap.replay.capture.policy import Policy
 from sparkgap.report.record import Unreplayable
@@ -100,6 +100,11 @@ class TestDynamo:
         assert method.run(owner, "step", (x,), {}) is MISS and not owner.called
         method.compile_and_run(owner, "step", (x,), {})
         assert method.last_change()[0] == "self.factor"
+
+    def test_dynamo_has_our_settings(self):
+        absent = {name for name in settings._CONFIG if not hasattr(torch._dynamo.config, name)}
+        newer = {"enable_dynamo_decompositions", "side_effect_replay_policy", "invalidate_compile_context_weakrefs"}
+        assert absent <= (newer if torch.__version__ < "2.13" else set())
 
     def test_a_capture_imports_no_other_compiler(self):
         in_new_process("""

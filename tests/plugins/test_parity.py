@@ -44,6 +44,7 @@ AVERAGERS = {
     "ema": lambda: callbacks.WeightAveraging(avg_fn=swa_utils.get_ema_avg_fn(0.8)),
     "ema on the host": lambda: callbacks.WeightAveraging(device="cpu", multi_avg_fn=swa_utils.get_ema_multi_avg_fn()),
     "mean": lambda: callbacks.WeightAveraging(use_buffers=False),
+    "mean with buffers": callbacks.WeightAveraging,
     "swa": lambda: callbacks.StochasticWeightAveraging(0.01, swa_epoch_start=2, annealing_epochs=1),
 }
 

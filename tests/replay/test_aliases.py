@@ -80,6 +80,24 @@ def test_a_division_in_place_is_replayed_whole():
     assert check(["a /= 2", "a /= index + 0.5", "a"]).steps == (3, 0)
 
 
+WEIGHT = "weight = self.net[2].weight"
+
+
+@pytest.mark.parametrize("cut", CUTS)
+@pytest.mark.parametrize("use", ["self.net(x)[0]", "weight[:, 0] * a", "(weight * x[0, 0]).sum(1)", "weight * weight"])
+def test_a_weight_may_get_other_data_between_its_uses(use, cut):
+    other = "weight = self.norm.weight" if use == "weight * weight" else WEIGHT
+    check([other, f"b = {use}", "CUT", "weight.data = weight.data * 0.5", f"b + {use}"], cut)
+
+
+def test_a_mask_on_a_weights_data_is_replayed_whole():
+    assert check([WEIGHT, "weight.data *= weight > index * 0.02", "self.net(x)[0]"]).steps == (3, 0)
+
+
+def test_a_weight_gets_its_earlier_data_back():
+    check([WEIGHT, "kept = weight.data", "weight.data = kept.sign()", "b = self.net(x)[0]", "weight.data = kept", "b"])
+
+
 ALIASES = (
     "{0}",
     "{0}.view(4)",

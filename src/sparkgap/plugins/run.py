@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from sparkgap.core import torch_modules
 from sparkgap.engines.base import ReplayEngine
 from sparkgap.report.record import Report
 from sparkgap.report.watch import Watch
@@ -28,6 +29,7 @@ class Run:
         self.topology, self.cleanup = topology, cleanup
         cleanup.enter_context(topology.backend.claimed())
         self.engine: Any = topology.start()
+        cleanup.enter_context(torch_modules.as_on_cpu())
         if not isinstance(self.engine, ReplayEngine):
             cleanup.enter_context(self.engine.activated())
             return

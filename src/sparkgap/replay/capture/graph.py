@@ -275,5 +275,7 @@ def _refuse_opaque(module: fx.GraphModule) -> None:
             if dynamo.is_opaque(node):
                 name = getattr(node.target, "__name__", node.target)
                 raise Unreplayable(f"calls {name}, whose Python code is hidden from Dynamo", node_location(node))
-            if dynamo.gives_other_memory(node):
+            # The update of a weight belongs to the same program, and would go to the old memory.
+            is_weight = node.target is nodes.assign_data and dynamo.needs_gradient(node.all_input_nodes[:1])
+            if is_weight or dynamo.gives_other_memory(node):
                 raise Unreplayable("gives a tensor other memory", node_location(node), "Use .copy_() instead.")

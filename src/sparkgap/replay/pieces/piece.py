@@ -98,8 +98,17 @@ class _Record:
     """By position among the program's results."""
     saved_versions: dict[int, int]
     random_state: Tensor | None
+    memory: dict[int, Tensor]
+    """That of each weight of which autograd would have saved a view, which does not follow `weight.data = other`."""
     used: set[int] = field(default_factory=set)
     """The results whose gradients have come."""
+
+    def as_they_were(self) -> list[Tensor]:
+        """The inputs, as autograd would see them now."""
+        inputs = list(self.inputs or ())
+        for index, old in self.memory.items():
+            inputs[index] = aliases.with_values(inputs[index], old) if torch.is_grad_enabled() else old
+        return inputs
 
 
 @dataclass
@@ -160,7 +169,8 @@ class _Variant:
         # A result would hold its own record. A detached one shares its memory and version, and holds nothing.
         saved = {index: results[index].detach() if index < self._count else results[index] for index in self._saved}
         versions = {index: version(tensor) for index, tensor in saved.items() if index < self._count}
-        return outputs, _Record(inputs, list(map(version, inputs)), saved, versions, random_state)
+        memory = {index: inputs[index].data for index in self._viewed}
+        return outputs, _Record(inputs, list(map(version, inputs)), saved, versions, random_state, memory)
 
     def gradients(self, record: _Record, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
         """One for each input."""
@@ -172,22 +182,22 @@ class _Variant:
             raise RuntimeError(
                 "Trying to backward through the graph a second time. Pass retain_graph=True to the first backward pass."
             )
-        inputs, saved, incoming = record.inputs, record.saved, [grads[index] for index in given]
+        inputs, saved, incoming = record.as_they_were(), record.saved, [grads[index] for index in given]
         backward = self._backward.get(key := (given, _autocast(self._engine)))
         backward = backward or self._backward.setdefault(key, self._plan_backward(given, [*inputs, *incoming]))
         with _drawing_again(self._engine, record.random_state):
             if torch.is_grad_enabled() or not all(map(saved.__contains__, backward.saved)):
-                _check_versions(inputs, record.versions, range(len(inputs)))
+                _check_versions(record.inputs, record.versions, range(len(inputs)))
                 results = self._recomputed(given, [*inputs, *incoming])
             else:
-                _check_versions(inputs, record.versions, backward.read)
+                _check_versions(record.inputs, record.versions, backward.read)
                 _check_versions(saved, record.saved_versions, record.saved_versions.keys() & backward.saved)
                 results = self._from_saved(given, backward, [*inputs, *map(saved.get, backward.saved), *incoming])
         if not torch_private.keeps_graph() and (backward.saved or backward.read):
             record.used.update(given)
             record.saved = {index: saved[index] for index in saved.keys() - (set(backward.saved) - self._bundles)}
             if len(record.used) == len(self.differentiable):
-                record.inputs, record.saved = None, {}
+                record.inputs, record.saved, record.memory = None, {}, {}
         for index, result in zip(self._wanted, results, strict=True):
             found[index] = result
         return found
@@ -240,6 +250,8 @@ class _Variant:
         steady = {storage_id(tensor): index for index, tensor in enumerate(tensors) if index not in self._mutated}
         kept = [tensor for tensor, _ in packed if self.differentiable]
         self._reads = [steady.get(storage_id(tensor)) for tensor in kept]
+        viewed = {i for i, tensor in zip(self._reads, kept, strict=True) if i is not None and tensor is not tensors[i]}
+        self._viewed = sorted(viewed.difference(self._others))
         results = {id(output): output for output in outputs}
         others = [t for t in kept if not t.is_cpu and storage_id(t) not in steady and id(t) not in results]
         # On a mesh they may be split, each in its own way.

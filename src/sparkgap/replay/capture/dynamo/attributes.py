@@ -10,8 +10,9 @@ from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import ConstantVariable, TensorVariable
 
+from sparkgap.core.torch_private import storage_id
 from sparkgap.replay.capture import nodes
-from sparkgap.replay.capture.dynamo import EXAMPLE, example
+from sparkgap.replay.capture.dynamo import EXAMPLE, example, is_detach, is_in_place
 from sparkgap.replay.capture.dynamo.settings import handling
 
 
@@ -40,12 +41,12 @@ def assigning_data() -> Iterator[None]:
             if type(value) is type(tensor) is TensorVariable:
                 proxies = tensor.as_proxy(), value.as_proxy()
                 old, new = (proxy.node.meta[EXAMPLE] for proxy in proxies)
-                if old is new:  # As in `module.to(device)`, for a weight that is there.
+                # As in `module.to(device)` for a weight that is there, or in `weight.data *= mask`.
+                if old is new or _is_own_data(proxies[1].node, proxies[0].node):
                     tx.popn(2)
                     return None
                 is_alike = (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device)
-                # The update of a weight belongs to the same program, and would go to the old memory.
-                if is_alike and proxies[0].node.op == "placeholder" and not old.requires_grad:
+                if is_alike and proxies[0].node.op == "placeholder":
                     tx.popn(2)
                     tx.output.create_proxy("call_function", nodes.assign_data, proxies, {})
                     return None
@@ -60,6 +61,16 @@ def assigning_data() -> Iterator[None]:
         handling("STORE_ATTR", store),
     ):
         yield
+
+
+def _is_own_data(value: fx.Node, tensor: fx.Node) -> bool:
+    """Two inputs may share their memory at this step alone, so the graph itself must have taken one from the other."""
+    old, new = example(tensor), example(value)
+    while is_in_place(value):
+        value = value.all_input_nodes[0]
+    is_assigned = any(user.target is nodes.assign_data for user in tensor.users)
+    is_alike = (old.shape, old.stride(), storage_id(old)) == (new.shape, new.stride(), storage_id(new))
+    return is_detach(value) and value.all_input_nodes == [tensor] and is_alike and not is_assigned
 
 
 def _has_flag_already(tensor: Any, flag: Any) -> bool:

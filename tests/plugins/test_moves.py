@@ -1,0 +1,56 @@
+"""Modules that the user moves during a run."""
+
+import copy
+
+import pytest
+import torch
+from harness import InPieces, Net, fit, matches_cpu
+from torch import nn
+
+pytestmark = pytest.mark.xla
+
+
+def visit_the_host(module):
+    device = module.device
+    module.cpu()
+    module.seen.append(module.net(torch.ones(1, 16)).detach())
+    module.to(device)
+
+
+@pytest.mark.parametrize("replay", [True, False])
+@pytest.mark.parametrize("hook", ["on_train_batch_end", "on_after_backward"])
+def test_a_module_that_visits_the_host_goes_on_training(hook, replay):
+    model = type("Model", (Net,), {hook: lambda self, *_: visit_the_host(self)})
+    run = matches_cpu(model, replay, max_steps=3, accumulate_grad_batches=2)
+    assert run.report.replayed_steps == 6 * replay
+
+
+def test_a_new_module_keeps_its_tie_and_its_optimizer_when_it_joins():
+    class Growing(Net):
+        def on_train_start(self):
+            head = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
+            head[2].weight = head[0].weight
+            self.optimizers().add_param_group({"params": head.parameters()})
+            self.net.append(head.to(self.device))
+
+    head = matches_cpu(Growing, max_steps=3).module.net[-1]
+    assert head[2].weight is head[0].weight
+
+
+def test_a_copy_that_moves_leaves_the_module_where_it_is():
+    class Copying(Net):
+        def on_train_batch_end(self, *_):
+            self.seen.append(copy.deepcopy(self.net).cpu()(torch.ones(1, 16)).detach())
+
+    assert matches_cpu(Copying, max_steps=3).steps == (3, 0)
+
+
+def test_a_move_before_the_backward_pass_says_that_it_would_lose_the_gradients():
+    class Moving(InPieces):
+        def on_before_backward(self, _, module, loss):
+            visit_the_host(module)
+
+    stock = nn.Module._apply
+    with pytest.raises(RuntimeError, match="moved to another device between its forward and backward passes"):
+        fit(Net, callbacks=lambda: [Moving()])
+    assert nn.Module._apply is stock
