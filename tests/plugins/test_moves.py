@@ -1,11 +1,13 @@
-"""Modules that the user moves during a run."""
+"""Modules that the user moves, loads or rebuilds during a run."""
 
 import copy
+import io
 
 import pytest
 import torch
 from harness import InPieces, Net, fit, matches_cpu
 from torch import nn
+from torch.nn.utils import parametrize
 
 pytestmark = pytest.mark.xla
 
@@ -54,3 +56,34 @@ def test_a_move_before_the_backward_pass_says_that_it_would_lose_the_gradients()
     with pytest.raises(RuntimeError, match="moved to another device between its forward and backward passes"):
         fit(Net, callbacks=lambda: [Moving()])
     assert nn.Module._apply is stock
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+@pytest.mark.parametrize("spell", [str, torch.device])
+def test_a_file_is_loaded_onto_the_device(spell, is_zip):
+    class Loading(Net):
+        def on_train_batch_end(self, *_):
+            teacher, file = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), io.BytesIO()
+            saved = {"state": teacher.state_dict(), "module": teacher, "twice": [teacher[0].bias] * 2}
+            torch.save(saved, file, _use_new_zipfile_serialization=is_zip)
+            file.seek(0)
+            loaded = torch.load(file, map_location=spell(self.device), weights_only=False)
+            tensors = [*loaded["state"].values(), *loaded["module"].state_dict().values(), *loaded["twice"]]
+            assert {tensor.device for tensor in tensors} == {self.device}
+            assert loaded["state"]._metadata == saved["state"]._metadata
+            assert loaded["twice"][0] is loaded["twice"][1] and type(loaded["twice"][0]) is nn.Parameter
+            self.seen.append(tensors)
+
+    matches_cpu(Loading, max_steps=1)
+
+
+@pytest.mark.parametrize("replay", [True, False])
+def test_a_parametrization_comes_and_goes(replay):
+    class Bounded(Net):
+        def on_train_batch_start(self, batch, batch_idx):
+            if batch_idx == 1:
+                parametrize.register_parametrization(self.net[0], "weight", nn.Tanh())
+            elif batch_idx == 3:
+                parametrize.remove_parametrizations(self.net[0], "weight")
+
+    matches_cpu(Bounded, replay, max_steps=5)

@@ -8,6 +8,7 @@ from sparkgap.core import torch_modules
 from sparkgap.engines.base import ReplayEngine
 from sparkgap.report.record import Report
 from sparkgap.report.watch import Watch
+from sparkgap.state import map_location
 from sparkgap.state.interrupts import HeldInterrupt
 
 from .namespace import FOLDERS, rank_zero_info
@@ -30,6 +31,7 @@ class Run:
         cleanup.enter_context(topology.backend.claimed())
         self.engine: Any = topology.start()
         cleanup.enter_context(torch_modules.as_on_cpu())
+        cleanup.enter_context(map_location.through_the_host())
         if not isinstance(self.engine, ReplayEngine):
             cleanup.enter_context(self.engine.activated())
             return

@@ -21,6 +21,7 @@ def corrected_kernels(on_host: bool, on_mesh: bool) -> Iterator[None]:
             library.impl("batch_norm", _batch_norm, "AutogradXLA")
             library.impl("_weight_norm", norms.weight_norm, "AutogradXLA")
             _fill_masks_in_place(library)
+            _set_without_freezing(library)
             repairs.repair_operators(library)
             resizing.resizing_as_on_cpu(library)
             lowerings.plain_attention(library)
@@ -71,6 +72,20 @@ def _batch_norm(
     result = (centred * scale + ((0 if bias is None else bias) - drift * scale)).to(x.dtype)
     # The clone is free, and spares in-place operations on the result from being written back through a view.
     return result.view(channels_last.shape).movedim(-1, 1).clone(memory_format=torch.contiguous_format)
+
+
+def _set_without_freezing(library: torch.library.Library) -> None:
+    """After torch's own `set_`, a lazy tensor can never be changed again. Parametrizations call it on a weight."""
+    stock = torch.library.get_kernel("aten::set_.source_Tensor", "AutogradXLA")
+
+    def set_(keys: Any, target: Tensor, source: Tensor) -> Any:
+        if torch.is_grad_enabled() and (target.requires_grad or source.requires_grad):
+            return stock.call_boxed(keys, target, source)
+        target.data = source
+        torch.autograd.graph.increment_version(target)
+        return target
+
+    library.impl("set_.source_Tensor", set_, "AutogradXLA", with_keyset=True)
 
 
 def _fill_masks_in_place(library: torch.library.Library) -> None:
