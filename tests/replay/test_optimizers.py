@@ -186,3 +186,17 @@ def test_a_pack_holds_adopted_state_that_was_assigned_data_before(runtime):
     pack = Pack(flat, [each.shape for each in state], runtime)
     pack.adopt(state)
     assert pack.holds(state)
+
+
+@pytest.mark.parametrize(("kind", "options"), [(torch.optim.Adam, {"foreach": True}), (torch.optim.ASGD, {"t0": 1})])
+def test_weights_that_share_their_memory_are_updated_in_turn(kind, options):
+    class Sharing(Net):
+        def build(self):
+            layers = [torch.nn.Linear(16, 4), torch.nn.Tanh(), torch.nn.Linear(4, 4)]
+            layers[2].bias.data = layers[0].bias.data
+            return torch.nn.Sequential(*layers)
+
+        def configure_optimizers(self):
+            return kind(self.parameters(), lr=0.1, **options)
+
+    matches_cpu(Sharing, max_steps=4)

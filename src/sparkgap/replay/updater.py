@@ -1,6 +1,6 @@
 """Step optimizers: within a step's program, as a program of their own, or by their own `step`."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 
@@ -14,7 +14,7 @@ from sparkgap.replay.own_step import OwnStep
 from sparkgap.replay.pieces.runner import Pieces
 from sparkgap.replay.programs import Programs
 from sparkgap.replay.update.gathering import Update
-from sparkgap.replay.update.optimizers import Planner, check_known, check_ruled
+from sparkgap.replay.update.optimizers import Planner, check_known, check_ruled, ruled_class
 from sparkgap.report.record import Unreplayable
 from sparkgap.report.watch import Watch
 
@@ -22,6 +22,7 @@ from sparkgap.report.watch import Watch
 class Updater:
     def __init__(self, engine: ReplayEngine, watch: Watch, pieces: Pieces | None) -> None:
         self.planner = Planner(engine)
+        self._is_lazy = engine.is_lazy
         self._programs = Programs(engine, nullcontext, watch)
         self._own_step = OwnStep(pieces, self._by_rule) if pieces else None
 
@@ -40,7 +41,9 @@ class Updater:
             check_known(optimizer)
             self._by_rule(optimizer, replay)
         except Unreplayable as cause:
-            with self.own_step(optimizer, partial(note, cause)):
+            # One weight at a time is the CPU's order, which matters where two of them share their memory.
+            together = (None, True) if self._is_lazy and ruled_class(optimizer) else ()
+            with _switched_off(optimizer, "foreach", together), self.own_step(optimizer, partial(note, cause)):
                 optimizer.step()
             return False
         return True
@@ -49,7 +52,8 @@ class Updater:
     def own_step(self, optimizer: Optimizer, note_traced: Callable[[], None] = lambda: None) -> Iterator[None]:
         """For a block that calls `optimizer.step`."""
         own = None if torch.is_anomaly_enabled() else self._own_step
-        with _unfused(optimizer), own.installed(optimizer) if own else nullcontext():
+        # XLA has no fused kernels, and fuses the plain operations by itself.
+        with _switched_off(optimizer, "fused", (True,)), own.installed(optimizer) if own else nullcontext():
             yield
         if own is None or own.was_traced:
             note_traced()
@@ -79,13 +83,13 @@ def drop_gradients(optimizer: Optimizer) -> None:
 
 
 @contextmanager
-def _unfused(optimizer: Optimizer) -> Iterator[None]:
-    """Step with the plain implementation: XLA has no fused kernels, and fuses the plain operations by itself."""
-    groups = [group for group in getattr(optimizer, "param_groups", ()) if group.get("fused")]
-    for group in groups:
-        group["fused"] = False
+def _switched_off(optimizer: Optimizer, option: str, values: Container[bool | None]) -> Iterator[None]:
+    """Have the option be False for a step, in the groups where it has one of these values."""
+    groups = [(each, each[option]) for each in getattr(optimizer, "param_groups", ()) if each.get(option, 0) in values]
+    for group, _ in groups:
+        group[option] = False
     try:
         yield
     finally:
-        for group in groups:
-            group["fused"] = True
+        for group, value in groups:
+            group[option] = value
