@@ -87,6 +87,23 @@ def test_after_an_exception_the_model_has_the_last_finished_step(hook, error, re
 
 @xla
 @both
+def test_ctrl_c_waits_for_a_step_that_is_not_replayed_whole(replay):
+    class Interrupted(Net):
+        def training_step(self, batch, batch_idx):
+            loss = self.loss(batch)
+            if batch_idx == 2 and not loss.is_cpu:
+                signal.raise_signal(signal.SIGINT)
+            return loss
+
+    L.seed_everything(0)
+    module = Interrupted()
+    with pytest.raises(SystemExit):
+        trainer(replay).fit(module)
+    assert_cpus_weights_after(3, module)
+
+
+@xla
+@both
 def test_ctrl_c_halfway_through_an_update_waits_for_its_end(monkeypatch, replay):
     from sparkgap.backends.xla import XLABackend
     from sparkgap.replay.update import elementwise

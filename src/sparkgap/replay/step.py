@@ -80,7 +80,11 @@ class Step:
         self._programs.release()
 
     def run(self, args: Sequence[Any], kwargs: dict[str, Any], plain_step: Callable[[], Any]) -> Any:
-        """Ctrl-C waits from here on, until the caller releases `session.interrupt`."""
+        """Ctrl-C waits from here on, until the caller releases `session.interrupt`.
+
+        Also in a step that is not replayed whole: within Dynamo or torch's C++, it can get lost or end the process.
+        """
+        self._session.interrupt.hold()
         self._session.metrics.catch_up()
         batch = tensors_in((args, kwargs))
         key = shapes.signature(batch)
@@ -94,11 +98,9 @@ class Step:
             plain_step = partial(self._in_pieces, pieces, args, kwargs)
         try:
             self._check_configuration()
-            self._session.interrupt.hold()
             with self._context():
                 recording = self._recorder.record(args, kwargs, batch, key)
         except Unreplayable as error:
-            self._session.interrupt.release()
             cause, step = error.fresh(), plain_step
         else:
             try:
