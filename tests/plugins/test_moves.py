@@ -5,7 +5,7 @@ import io
 
 import pytest
 import torch
-from harness import InPieces, Net, fit, matches_cpu
+from harness import Net, matches_cpu
 from torch import nn
 from torch.nn.utils import parametrize
 
@@ -20,11 +20,11 @@ def visit_the_host(module):
 
 
 @pytest.mark.parametrize("replay", [True, False])
-@pytest.mark.parametrize("hook", ["on_train_batch_end", "on_after_backward"])
+@pytest.mark.parametrize("hook", ["on_train_batch_end", "on_after_backward", "on_before_backward"])
 def test_a_module_that_visits_the_host_goes_on_training(hook, replay):
     model = type("Model", (Net,), {hook: lambda self, *_: visit_the_host(self)})
     run = matches_cpu(model, replay, max_steps=3, accumulate_grad_batches=2)
-    assert run.report.replayed_steps == 6 * replay
+    assert run.report.replayed_steps == 6 * replay * (hook != "on_before_backward")
 
 
 def test_a_new_module_keeps_its_tie_and_its_optimizer_when_it_joins():
@@ -39,6 +39,16 @@ def test_a_new_module_keeps_its_tie_and_its_optimizer_when_it_joins():
     assert head[2].weight is head[0].weight
 
 
+@pytest.mark.engine("jax")
+def test_a_move_to_where_a_module_is_leaves_the_step_whole():
+    class Careful(Net):
+        def loss(self, batch):
+            self.net.to(batch[0].device)
+            return super().loss(batch)
+
+    assert matches_cpu(Careful, max_steps=3).steps == (3, 0)
+
+
 def test_a_copy_that_moves_leaves_the_module_where_it_is():
     class Copying(Net):
         def on_train_batch_end(self, *_):
@@ -47,14 +57,24 @@ def test_a_copy_that_moves_leaves_the_module_where_it_is():
     assert matches_cpu(Copying, max_steps=3).steps == (3, 0)
 
 
-def test_a_move_before_the_backward_pass_says_that_it_would_lose_the_gradients():
-    class Moving(InPieces):
-        def on_before_backward(self, _, module, loss):
-            visit_the_host(module)
+@pytest.mark.parametrize("replay", [True, False])
+def test_a_module_may_leave_the_device_before_the_backward_pass(replay):
+    class Offloading(Net):
+        def __init__(self):
+            super().__init__()
+            self.apart = [nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4))]
+
+        def training_step(self, batch, batch_idx):
+            (critic,) = self.apart
+            loss = critic.to(self.device)(self.net(batch[0]))[:, 0].mean()
+            critic.cpu()
+            return loss
+
+        def on_train_end(self):
+            self.seen.append([each.grad for each in self.apart[0].parameters()])
 
     stock = nn.Module._apply
-    with pytest.raises(RuntimeError, match="moved to another device between its forward and backward passes"):
-        fit(Net, callbacks=lambda: [Moving()])
+    matches_cpu(Offloading, replay, max_steps=3)
     assert nn.Module._apply is stock
 
 

@@ -11,7 +11,9 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from sparkgap.core.environment import shared
-from sparkgap.core.torch_private import swap_contents
+from sparkgap.core.torch_private import swap_contents, version
+
+_set_versions = torch._C._autograd._unsafe_set_version_counter
 
 
 @shared
@@ -40,13 +42,14 @@ def _converted(convert: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
     grad = None if tensor.grad is None else convert(tensor.grad)
     swap_contents(tensor, result.requires_grad_(tensor.requires_grad))
     tensor.grad = grad
+    _set_versions((tensor,), (version(result),))  # A move changes no value that a backward pass needs.
     if tensor.requires_grad:
-        result.register_hook(_refuse_gradient)  # It is now the tensor that an earlier forward pass has used.
+        result.grad = None  # It is now the tensor that an earlier forward pass has used.
+        result.register_post_accumulate_grad_hook(partial(_hand_on_gradient, tensor))
     return tensor
 
 
-def _refuse_gradient(_: Tensor) -> None:
-    raise RuntimeError(
-        "A module was moved to another device between its forward and backward passes, so its gradients would be "
-        "lost. Move it before the forward pass or after the backward pass, or move a copy."
-    )
+def _hand_on_gradient(parameter: Tensor, former: Tensor) -> None:
+    grad, former.grad = former.grad, None
+    if grad is not None and parameter.requires_grad:
+        parameter.backward(grad.to(parameter.device, parameter.dtype))

@@ -34,6 +34,7 @@ _KNOWN = (
     (r"a text of an object that may change", "makes a text of a whole object", "Format its numbers, or use a hook."),
     (r"a second derivative of its own", "calls an autograd.Function that calls another, or sets the grad mode", ""),
     (r"an error that the step may catch", "factorises a matrix within `try`", "Give that block a function of its own."),
+    (r"_swap_tensor_impl", "moves a module to another device", "Move it once, in a hook such as on_fit_start."),
     (r"a logarithm that changes", "needs the value of a logarithm that changes", "Compute it in on_train_batch_start."),
     (r"a key that Dynamo cannot compare", "looks for a key that is no plain string or number", "Use such keys."),
     (r"Observed exception", "raises an exception when it is read ahead of being run", ""),
