@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 _C: Any = torch._C
+_TYPE = _C._autograd.DeviceType.PrivateUse1
 _RETRY_SECONDS = 0.001
 _raise_pending = ctypes.pythonapi.PyErr_Occurred
 """ctypes raises whichever error it finds set after a call of Python's own API."""
@@ -51,7 +52,7 @@ def _on_question(_: Any) -> Callable[[], Any]:
 def _answer() -> Any:
     global _is_asked
     _is_asked = False
-    return _C._autograd.DeviceType.PrivateUse1
+    return _TYPE
 
 
 def _on_ctrl_c(number: int, frame: FrameType | None) -> None:
