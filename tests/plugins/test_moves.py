@@ -39,7 +39,6 @@ def test_a_new_module_keeps_its_tie_and_its_optimizer_when_it_joins():
     assert head[2].weight is head[0].weight
 
 
-@pytest.mark.engine("jax")
 def test_a_move_to_where_a_module_is_leaves_the_step_whole():
     class Careful(Net):
         def loss(self, batch):

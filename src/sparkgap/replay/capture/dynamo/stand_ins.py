@@ -23,6 +23,8 @@ def for_code(code: CodeType) -> Callable[..., Any] | None:
         return _is_causal
     if code is nn.BatchNorm1d.forward.__code__:
         return _cumulative_batch_norm
+    if code is nn.Module.to.__code__:
+        return _staying
     if code is LRScheduler.get_last_lr.__code__:
         return _last_rates
     if code.co_name in _PROFILERS_HOOKS and code.co_filename.endswith(_PROFILER):
@@ -57,6 +59,19 @@ def _cumulative_batch_norm(caller: Any, norm: Any, input: Tensor) -> Any:
     norm.running_mean.copy_(weight * mean + (1 - weight) * norm.running_mean.to(weight.dtype))
     norm.running_var.copy_(weight * variance + (1 - weight) * norm.running_var.to(weight.dtype))
     return result
+
+
+def _staying(caller: Any, module: nn.Module, *args: Any, **options: Any) -> Any:
+    """For a module that is on the device already. Older versions of Dynamo cannot read `Module.to`."""
+    if options or len(args) != 1 or not isinstance(args[0], torch.device):
+        return NotImplemented
+    for each in module.modules():
+        if type(each)._apply is not nn.Module._apply:  # A metric, for one, has more to move.
+            return NotImplemented
+    for tensor in (*module.parameters(), *module.buffers()):
+        if tensor.device != args[0]:
+            return NotImplemented
+    return module
 
 
 def _last_rates(caller: Any, scheduler: Any) -> Any:
