@@ -72,6 +72,11 @@ def test_a_mode_ends_with_its_block_although_that_needs_the_host(block):
     assert check([f"with {block}: torch.linalg.eigvalsh(x[0].diag())", "a[None] @ a[:, None]"]).steps == (0, 3)
 
 
+@pytest.mark.parametrize("block", ["torch.autocast(x.device.type, torch.bfloat16)", "torch.inference_mode()"])
+def test_a_mode_that_has_ended_stays_so_when_a_later_line_needs_the_host(block):
+    check([f"with {block}: x @ x.T", "CUT", "a[None] @ a[:, None]"], "host")
+
+
 def test_a_transform_may_need_the_host():
     check(["a * torch.func.vmap(lambda row: torch.linalg.eigvalsh(row.diag()))(x[:, :4])"])
 

@@ -10,7 +10,7 @@ from sparkgap.replay.capture.dynamo import example
 
 
 def close(graph: fx.Graph, done: Mapping[str, Any]) -> None:
-    """Make the switches of modes that a run has not reached. `done` has the results so far, by the nodes' names."""
+    """Make the switches of modes that a run has not reached. `done` names each earlier node, with any live result."""
     values = dict(done)
     for node in _switches(graph.nodes):
         if node.name not in values:

@@ -58,7 +58,7 @@ class _Interpreter(fx.Interpreter):
         try:
             return super().run_node(n)
         except Exception as error:
-            blocks.close(self.graph, {node.name: value for node, value in self.env.items()})
+            blocks.close(self.graph, {node.name: self.env.get(node) for node in self.graph.nodes if node < n})
             if isinstance(error, HostRoundTrip):
                 raise needs_host(error, node_location(n)) from error
             raise
