@@ -188,8 +188,9 @@ def test_a_pack_holds_adopted_state_that_was_assigned_data_before(runtime):
     assert pack.holds(state)
 
 
+@pytest.mark.parametrize("has_hook", [False, True])
 @pytest.mark.parametrize(("kind", "options"), [(torch.optim.Adam, {"foreach": True}), (torch.optim.ASGD, {"t0": 1})])
-def test_weights_that_share_their_memory_are_updated_in_turn(kind, options):
+def test_weights_that_share_their_memory_are_updated_in_turn(kind, options, has_hook):
     class Sharing(Net):
         def build(self):
             layers = [torch.nn.Linear(16, 4), torch.nn.Tanh(), torch.nn.Linear(4, 4)]
@@ -197,6 +198,9 @@ def test_weights_that_share_their_memory_are_updated_in_turn(kind, options):
             return torch.nn.Sequential(*layers)
 
         def configure_optimizers(self):
-            return kind(self.parameters(), lr=0.1, **options)
+            optimizer = kind(self.parameters(), lr=0.1, **options)
+            if has_hook:
+                optimizer.register_step_pre_hook(lambda *_: None)
+            return optimizer
 
     matches_cpu(Sharing, max_steps=4)

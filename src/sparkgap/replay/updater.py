@@ -41,9 +41,7 @@ class Updater:
             check_known(optimizer)
             self._by_rule(optimizer, replay)
         except Unreplayable as cause:
-            # One weight at a time is the CPU's order, which matters where two of them share their memory.
-            together = (None, True) if self._is_lazy and ruled_class(optimizer) else ()
-            with _switched_off(optimizer, "foreach", together), self.own_step(optimizer, partial(note, cause)):
+            with self.own_step(optimizer, partial(note, cause)):
                 optimizer.step()
             return False
         return True
@@ -52,8 +50,13 @@ class Updater:
     def own_step(self, optimizer: Optimizer, note_traced: Callable[[], None] = lambda: None) -> Iterator[None]:
         """For a block that calls `optimizer.step`."""
         own = None if torch.is_anomaly_enabled() else self._own_step
-        # XLA has no fused kernels, and fuses the plain operations by itself.
-        with _switched_off(optimizer, "fused", (True,)), own.installed(optimizer) if own else nullcontext():
+        with (
+            # XLA has no fused kernels, and fuses the plain operations by itself.
+            _switched_off(optimizer, "fused", (True,)),
+            # One weight at a time is the CPU's order, which matters where two of them share their memory.
+            _switched_off(optimizer, "foreach", (None, True) if self._is_lazy and ruled_class(optimizer) else ()),
+            own.installed(optimizer) if own else nullcontext(),
+        ):
             yield
         if own is None or own.was_traced:
             note_traced()
