@@ -96,6 +96,29 @@ def test_a_file_is_loaded_onto_the_device(spell, is_zip):
     matches_cpu(Loading, max_steps=1)
 
 
+def test_loaded_tensors_share_their_memory_as_in_the_file():
+    class Loading(Net):
+        def on_train_batch_end(self, *_):
+            weight, file = torch.ones(3), io.BytesIO()
+            torch.save({"encoder": weight, "decoder": weight.detach()}, file)
+            file.seek(0)
+            loaded = torch.load(file, map_location=self.device)
+            loaded["encoder"].mul_(2)
+            self.seen.append(loaded["decoder"].tolist())
+
+    assert matches_cpu(Loading, max_steps=1).module.seen == [[2, 2, 2]]
+
+
+def test_a_buffer_that_reads_the_bits_of_another_keeps_its_type():
+    class Hashing(Net):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("scale", torch.ones(3))
+            self.register_buffer("bits", self.scale.view(torch.int32))
+
+    assert matches_cpu(Hashing, max_steps=1).module.bits.dtype == torch.int32
+
+
 @pytest.mark.parametrize("replay", [True, False])
 def test_a_parametrization_comes_and_goes(replay):
     class Bounded(Net):

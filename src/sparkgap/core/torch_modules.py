@@ -33,15 +33,19 @@ def as_on_cpu() -> Iterator[None]:
         yield
 
 
+def relocate(parameter: Tensor, data: Tensor, grad: Tensor | None) -> None:
+    """Give a parameter the copies of its data and its gradient on another device. `data` gets what it had."""
+    swap_contents(parameter, data.requires_grad_(parameter.requires_grad))
+    parameter.grad = grad
+
+
 def _converted(convert: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
     """`Module.to` would put a new parameter in this one's place, which no optimizer trains and no module shares."""
     result = convert(tensor)
     is_move = isinstance(tensor, Parameter) and type(result) is Tensor and result.device.type != tensor.device.type
     if not is_move or tensor.is_meta or result.is_meta or torch._has_compatible_shallow_copy_type(tensor, result):
         return result
-    grad = None if tensor.grad is None else convert(tensor.grad)
-    swap_contents(tensor, result.requires_grad_(tensor.requires_grad))
-    tensor.grad = grad
+    relocate(tensor, result, None if tensor.grad is None else convert(tensor.grad))
     _set_versions((tensor,), (version(result),))  # A move changes no value that a backward pass needs.
     if tensor.requires_grad:
         result.grad = None  # It is now the tensor that an earlier forward pass has used.

@@ -7,8 +7,6 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch import Tensor
-from torch.nn import Parameter
 
 from sparkgap.core.environment import shared
 from sparkgap.state import placement
@@ -25,13 +23,7 @@ def through_the_host() -> Iterator[None]:
     def load(f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(map_location, str | torch.device) or str(map_location).partition(":")[0] not in _KINDS:
             return stock(f, map_location, *args, **kwargs)
-        once = functools.cache(functools.partial(_moved, device=map_location))  # A tensor that comes twice stays one.
-        return placement.map_tensors(stock(f, "cpu", *args, **kwargs), once)
+        return placement.device_copy(stock(f, "cpu", *args, **kwargs), map_location)
 
     with mock.patch.object(torch, "load", load):
         yield
-
-
-def _moved(tensor: Tensor, device: str | torch.device) -> Tensor:
-    copy = tensor.detach().to(device).requires_grad_(tensor.requires_grad)
-    return Parameter(copy, tensor.requires_grad) if isinstance(tensor, Parameter) else copy

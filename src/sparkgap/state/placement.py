@@ -13,7 +13,7 @@ from torch.nn import Module, Parameter
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from sparkgap.core import torch_private, trees
+from sparkgap.core import torch_modules, torch_private, trees
 from sparkgap.engines.base import DeviceLost, Engine
 
 _Transfer = Callable[[Sequence[Tensor]], list[Tensor]]
@@ -76,9 +76,17 @@ def _to_host(module: Module, optimizers: Iterable[Optimizer], target: Engine) ->
 
 def host_copy(data: Any, download: _Transfer, only: Callable[[Tensor], bool] = lambda _: True) -> Any:
     """Return nested collections with their device tensors replaced by CPU copies. Small ones travel together."""
-    found: list[Tensor] = []
-    map_tensors(data, lambda tensor: found.append(tensor) or tensor)  # type: ignore[func-returns-value]
-    copies = _download_once([t for t in found if not (t.is_cpu or t.is_meta) and only(t)], download)
+    copies = _download_once([t for t in _tensors_of(data) if not (t.is_cpu or t.is_meta) and only(t)], download)
+    return map_tensors(data, lambda tensor: copies.get(id(tensor), tensor))
+
+
+def device_copy(data: Any, device: str | torch.device) -> Any:
+    """Return nested collections with their CPU tensors replaced by copies on the device."""
+    found = [tensor for tensor in _tensors_of(data) if tensor.is_cpu]
+    copies = _upload_once(found, lambda tensors: [tensor.detach().to(device) for tensor in tensors])
+    for tensor in found:
+        moved = copies[id(tensor)].requires_grad_(tensor.requires_grad)
+        copies[id(tensor)] = Parameter(moved, tensor.requires_grad) if isinstance(tensor, Parameter) else moved
     return map_tensors(data, lambda tensor: copies.get(id(tensor), tensor))
 
 
@@ -97,6 +105,13 @@ def map_tensors(data: Any, function: Callable[[Tensor], Tensor]) -> Any:
         return copy.deepcopy(leaf, memo) if memo else leaf
 
     return trees.walk(data, replace, is_leaf=lambda value: isinstance(value, Module))
+
+
+def _tensors_of(data: Any) -> list[Tensor]:
+    """Each of them once."""
+    found: dict[int, Tensor] = {}
+    map_tensors(data, lambda tensor: found.setdefault(id(tensor), tensor))
+    return list(found.values())
 
 
 @torch.no_grad()
@@ -118,8 +133,7 @@ def _move(module: Module, sources: Container[str], transfer: Callable[[Sequence[
         for tensor in chunk:
             if id(tensor) in grads:
                 grad = grads[id(tensor)]
-                torch_private.swap_contents(tensor, moved[id(tensor)].requires_grad_(tensor.requires_grad))
-                tensor.grad = None if grad is None else moved[id(grad)]
+                torch_modules.relocate(tensor, moved[id(tensor)], None if grad is None else moved[id(grad)])
         moved = grads = grad = None  # type: ignore[assignment]  # These hold the old data.
 
 
@@ -143,7 +157,8 @@ def _upload_once(tensors: Sequence[Tensor], upload: _Transfer) -> dict[int, Tens
     """Map the `id` of each host tensor to its copy. Tensors that are the same memory stay so."""
     groups: dict[tuple[object, ...], list[Tensor]] = {}
     for tensor in tensors:
-        groups.setdefault((tensor.data_ptr() or id(tensor), tensor.shape, tensor.stride()), []).append(tensor)
+        memory = tensor.data_ptr() or id(tensor), tensor.dtype, tensor.shape, tensor.stride()
+        groups.setdefault(memory, []).append(tensor)
     copies = upload([group[0] for group in groups.values()]) if groups else []
     return {
         id(tensor): uploaded.data if position else uploaded
