@@ -35,6 +35,7 @@ class Run:
         if not isinstance(self.engine, ReplayEngine):
             cleanup.enter_context(self.engine.activated())
             return
+        from sparkgap.replay.capture.dynamo import other_compilers
         from sparkgap.replay.clipper import Clipper
         from sparkgap.replay.session import Session  # This loads Dynamo's private modules.
 
@@ -42,6 +43,8 @@ class Run:
         cleanup.enter_context(self.engine.activated(debug, watch.note_host_read))
         self.session = Session(self.engine, watch, replay, topology.averaging)
         cleanup.callback(self.session.release)
+        if self.engine.is_lazy:
+            cleanup.enter_context(other_compilers.passed_over())
         if self.session.pieces and self.engine.is_lazy:
             cleanup.enter_context(Clipper(self.engine, watch).installed())
         cleanup.callback(watch.update)

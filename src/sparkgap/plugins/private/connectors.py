@@ -76,6 +76,7 @@ def _wrap(package: str, module: ModuleType) -> None:
     connector.__init__, connector._check_and_init_precision = init, precision
     if not is_fabric:
         register_post_import_hook(_wrap_profiler, f"{package}.trainer.setup")
+        register_post_import_hook(_accept_compiled_modules, f"{package}.trainer.trainer")
 
 
 def _wrap_profiler(setup: Any) -> None:
@@ -86,6 +87,17 @@ def _wrap_profiler(setup: Any) -> None:
         stock(trainer, getattr(trainer.strategy, "_profiler_for", lambda flag, _: flag)(profiler, trainer))
 
     setup._init_profiler = init_profiler
+
+
+def _accept_compiled_modules(trainer: Any) -> None:
+    stock = trainer._verify_strategy_supports_compile
+
+    @functools.wraps(stock)
+    def verify(model: Any, strategy: Any) -> None:
+        if not hasattr(strategy, "_precision_for"):
+            stock(model, strategy)
+
+    trainer._verify_strategy_supports_compile = verify
 
 
 def _check_packages(flags: Flags, package: str) -> None:

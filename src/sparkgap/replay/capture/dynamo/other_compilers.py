@@ -1,0 +1,38 @@
+"""The user's own `torch.compile`, whose default backend knows no XLA device. The code runs as it would without."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+from torch._dynamo import eval_frame
+
+from sparkgap.core.environment import shared
+
+_PASSED_OVER = ("inductor", "openxla")
+"""Not the other backends, as torch itself needs those to export a model and for `torch.cond`."""
+_set_count = getattr(eval_frame, "set_fullgraph_compiled_frame_count", lambda _: -1)
+"""Only -1 ends a count, and each call returns it. Newer versions of torch raise if `fullgraph=True` has compiled nothing."""
+
+
+@shared
+@contextmanager
+def passed_over() -> Iterator[None]:
+    stock = eval_frame._callback_from_stance
+
+    def choose(callback: Any) -> Any:
+        if callback and _backend_of(callback) in _PASSED_OVER:
+            if _set_count(-1) >= 0:
+                _set_count(1)
+            callback = sys._getframe(1).f_locals.get("prior")  # Within a step in pieces, that is ours.
+        return stock(callback)
+
+    with mock.patch.object(eval_frame, "_callback_from_stance", choose):
+        yield
+
+
+def _backend_of(callback: Any) -> str | None:
+    while hasattr(callback, "_torchdynamo_orig_backend"):
+        callback = callback._torchdynamo_orig_backend
+    return getattr(callback, "compiler_name", None)
