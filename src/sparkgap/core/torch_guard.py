@@ -68,7 +68,8 @@ def _raising_what_was_taken(run_backward: Callable[..., Any]) -> Callable[..., A
     def run(*args: Any, **kwargs: Any) -> Any:
         _taken.clear()
         try:
-            return run_backward(*args, **kwargs)
+            with torch.autograd.set_multithreading_enabled(False):  # Autograd has no thread for the device.
+                return run_backward(*args, **kwargs)
         except Exception:
             if not _taken:
                 raise

@@ -10,6 +10,7 @@ import torch
 from cachetools import LRUCache
 from torch import Tensor
 
+from sparkgap.core.threads import in_turn
 from sparkgap.engines.jax import arrays, planning, tape, target, tensors
 from sparkgap.engines.jax.arrays import Array
 from sparkgap.engines.jax.tape import Plan
@@ -19,6 +20,7 @@ Function = Callable[..., Sequence[Array]]
 _plans: LRUCache[Any, Plan] = LRUCache(4096)
 
 
+@in_turn
 def apply(function: Function, operands: Sequence[Tensor], **options: Any) -> list[Tensor]:
     """Autograd does not see the call. Plans are kept by the function and its options, so it must be no closure."""
     if not tensors.is_own(operands[0]):

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from cachetools import LRUCache
 
+from sparkgap.core.threads import in_turn
 from sparkgap.engines.base import DeviceLost
 from sparkgap.engines.jax import tape, target, tensors
 from sparkgap.engines.jax.arrays import Array
@@ -28,6 +29,7 @@ def has_work() -> bool:
     return bool(tape.current.nodes) and not tape.current.is_scratch
 
 
+@in_turn
 def flush() -> None:
     """Compute the values that can still be read. One that replaces another in its storage takes over that buffer."""
     if not has_work():

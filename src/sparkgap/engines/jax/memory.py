@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from sparkgap.core import torch_operators
+from sparkgap.core.threads import in_turn
 from sparkgap.core.torch_operators import Operator
 from sparkgap.engines import host
 from sparkgap.engines.jax import arrays, operators, tape, target, tensors, transfers
@@ -149,6 +150,7 @@ def _permutation(count: int, *, generator: Any = None, out: Tensor) -> Tensor:
     return out.resize_(count).copy_(order)
 
 
+@in_turn
 def clone_storage(storage: Any) -> Any:
     whole = tensors.new(storage.value, storage.value.form.layout)
     return whole.clone().untyped_storage()

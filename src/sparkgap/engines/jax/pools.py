@@ -15,6 +15,7 @@ import numpy as np
 from torch import Tensor
 from torch.nn import Parameter
 
+from sparkgap.core.threads import in_turn
 from sparkgap.engines import small
 from sparkgap.engines.jax import launches, tape, target, tensors, views
 from sparkgap.engines.jax.arrays import Array
@@ -58,6 +59,7 @@ class Pool:
         self._holders[member.start] = weakref.ref(storage)
 
 
+@in_turn
 def form(inputs: Sequence[Tensor]) -> None:
     """Pool the small parameters among these. One that has left a pool goes back, so that programs agree on it."""
     own = {id(each.untyped_storage()): each for each in inputs if type(each) is Parameter and tensors.is_own(each)}
@@ -90,6 +92,7 @@ def seat(storages: Mapping[Member, Any]) -> None:
         pool.take_in(newcomers)
 
 
+@in_turn
 def dissolve(values: Iterable[Value]) -> None:
     """Empty the pools of any members among these. The work waits on the tape."""
     for pool in dict.fromkeys(value.pool for value in values if type(value) is Member):

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sparkgap.core.threads import in_turn
 from sparkgap.engines.base import DeviceLost, Rehearsal, TensorFunction
 from sparkgap.engines.jax import launches, pools, tape, target, tensors, transfers, views
 from sparkgap.engines.jax.arrays import Array
@@ -52,6 +53,7 @@ class _Variant(NamedTuple):
 class Program:
     """Inputs that are members of pools when it is made are expected there at each call."""
 
+    @in_turn
     def __init__(self, function: TensorFunction, inputs: Sequence[Tensor], keep: Collection[int]) -> None:
         self._checked = bounds.Carrying(function)
         self._plan, self._mutated = capture(self._checked, inputs, target.current.shared)
@@ -63,6 +65,7 @@ class Program:
         if self._plan.forms:
             self._prepare(inputs)
 
+    @in_turn
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor | None]:
         if not self._plan.forms:
             return [None] * (self._count - 1)

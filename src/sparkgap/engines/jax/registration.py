@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from sparkgap.core import torch_device, torch_operators
+from sparkgap.core.threads import in_turn
 from sparkgap.core.torch_device import KEY
 from sparkgap.core.torch_operators import Operator
 from sparkgap.engines.jax import memory, operators, tensors
@@ -46,7 +47,7 @@ def register() -> tuple[torch.library.Library, ...]:
             stacklevel=1,
         )
     everything, library = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
-    everything.fallback(operators.on_host, KEY)
+    everything.fallback(in_turn(operators.on_host), KEY)
     everything.fallback(torch.library.fallthrough_kernel, f"Autocast{KEY}")
     # By name, since torch would rather take a structured operator through its `out=` form than to a fallback.
     composite = set(torch_operators.with_kernel("CompositeImplicitAutograd"))
@@ -55,7 +56,7 @@ def register() -> tuple[torch.library.Library, ...]:
     computing = {each: functools.partial(_dispatch, each) for each in (*native, *RULES, *DECOMPOSITIONS)}
     for operator, kernel in (computing | memory.kernels()).items():
         if operator in DECOMPOSITIONS or operator.name().removeprefix("aten::") not in composite:
-            library.impl(operator, kernel, KEY)
+            library.impl(operator, in_turn(kernel), KEY)
     return everything, library
 
 

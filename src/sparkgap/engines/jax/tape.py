@@ -13,6 +13,7 @@ import torch
 from jax import numpy as jnp
 from torch import Tensor
 
+from sparkgap.core.threads import in_turn
 from sparkgap.engines.base import DeviceLost, HostRoundTrip
 from sparkgap.engines.jax import tensors, views
 from sparkgap.engines.jax.arrays import Array, numpy_dtype
@@ -119,6 +120,7 @@ def call(plan: Plan, operands: Sequence[Tensor], numbers: Sequence[Any] = ()) ->
     return [layout and tensors.new(next(values), layout) for layout in plan.results]
 
 
+@in_turn
 def sharding_of(value: Value) -> Any:
     """How a value lies on the devices, or will. None if XLA has yet to choose."""
     return value.form.sharding if value.origin is None else value.tape.forms[value.origin].sharding

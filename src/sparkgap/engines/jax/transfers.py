@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sparkgap.core.threads import in_turn
 from sparkgap.engines.base import DeviceLost, HostRoundTrip
 from sparkgap.engines.jax import arrays, launches, tape, target, tensors
 from sparkgap.engines.jax.tensors import Member, Value
@@ -26,6 +27,7 @@ def upload(sources: Sequence[Tensor], shardings: Sequence[Any] = ()) -> list[Ten
     return [tensors.new(value, value.form.layout) for value in uploaded_values(sources, shardings)]
 
 
+@in_turn
 def uploaded_values(sources: Sequence[Tensor], shardings: Sequence[Any] = ()) -> list[Value]:
     where, values, due = target.current, [], []
     for index, source in enumerate(sources):
@@ -44,6 +46,7 @@ def uploaded_values(sources: Sequence[Tensor], shardings: Sequence[Any] = ()) ->
     return values
 
 
+@in_turn
 def download(sources: Sequence[Tensor], checks: Sequence[bounds.Check] = bounds.pending) -> list[Tensor]:
     """One transfer, which carries those of `checks` that need no program of their own."""
     if tape.current.is_scratch:
@@ -76,6 +79,7 @@ class Expected:
     def __call__(self) -> list[Tensor]:
         return [copy.clone() for copy in self.copies()]
 
+    @in_turn
     def copies(self) -> list[Tensor]:
         values = list(map(_holder_of, self._sources))
         if [value for value, _ in self._fetched] != values:

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, fx
 
 from sparkgap.core import locations, torch_private
+from sparkgap.core.threads import in_turn, turn, turn_with_backward
 
 
 class Limit(NamedTuple):
@@ -58,13 +59,15 @@ _ENGINES = os.path.dirname(os.path.dirname(__file__)) + os.sep
 def collecting() -> Iterator[list[Check]]:
     """Keep the checks of the block apart, as its operations will not run as they stand."""
     global _collected
-    previous, _collected = _collected, []
-    try:
-        yield _collected
-    finally:
-        _collected = previous
+    with turn_with_backward():
+        previous, _collected = _collected, []
+        try:
+            yield _collected
+        finally:
+            _collected = previous
 
 
+@in_turn
 def add(check: Check) -> None:
     (pending if _collected is None else _collected).append(check)
 
@@ -213,16 +216,17 @@ def _checking(
         if not is_own(args[0]) or torch_private.is_in_backward() or not (frames := callers()):
             return kernel(keys, *given, **kwargs)
         # The check comes first, so that an operator which runs on the host carries it in its own download.
-        location, checks = locations.innermost(frames), pending if _collected is None else _collected
-        count = len(checks)
-        try:
-            for use in uses(*args):
-                if use.indices.numel() and not use.indices.is_floating_point():
-                    _record(Limit(_KNOWN_AS.get(operator, operator), noun, use.low, use.end, location), use)
-            return kernel(keys, *given, **kwargs)
-        except Exception:
-            del checks[count:]
-            raise
+        with turn:
+            location, checks = locations.innermost(frames), pending if _collected is None else _collected
+            count = len(checks)
+            try:
+                for use in uses(*args):
+                    if use.indices.numel() and not use.indices.is_floating_point():
+                        _record(Limit(_KNOWN_AS.get(operator, operator), noun, use.low, use.end, location), use)
+                return kernel(keys, *given, **kwargs)
+            except Exception:
+                del checks[count:]
+                raise
 
     return checked
 
@@ -248,7 +252,7 @@ def callers(within_kernel: bool = False) -> list[locations.Frame]:
         if frame.f_code is fx.Interpreter.run_node.__code__:  # A recorded step's own stack is in its graph.
             lines = re.findall(r'File "(.+)", line (\d+)', frame.f_locals["n"].stack_trace or "")
             return [(__file__, None), *((path, int(line)) for path, line in lines), *reversed(frames)]
-        if not (frames or within_kernel) and file.startswith(_ENGINES):
+        if not (frames or within_kernel) and file.startswith(_ENGINES) and frame.f_code.co_name != "__torch_function__":
             return []
         if not file.startswith(locations.TORCH):
             frames.append((file, frame.f_lineno))

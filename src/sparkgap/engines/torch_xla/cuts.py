@@ -6,11 +6,18 @@ from contextlib import contextmanager
 import torch
 import torch_xla
 
+from sparkgap.core.threads import turn
 from sparkgap.engines.torch_xla import failures, keys, private
 
 
 @contextmanager
 def guarded() -> Iterator[None]:
+    with turn, _checked():
+        yield
+
+
+@contextmanager
+def _checked() -> Iterator[None]:
     device = torch_xla.device()
     if not private.graphs.has_work(device):
         failures.wait()

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from sparkgap.core import torch_private
 from sparkgap.core.environment import shared, trim_heap
+from sparkgap.core.threads import in_turn
 from sparkgap.engines import packs
 from sparkgap.engines.base import DeviceLost, Rehearsal, TensorFunction
 from sparkgap.engines.lazy import bounds, inference, recompute
@@ -25,6 +26,7 @@ from sparkgap.engines.torch_xla import (
     cuts,
     failures,
     keys,
+    other_threads,
     private,
     program,
     reads,
@@ -89,6 +91,7 @@ class XLAEngine(LazyDevice):
             stack.enter_context(failures.outlasting(_corrected_kernels(self._is_host, self._is_mesh)))
             stack.enter_context(_following_manual_seed())
             stack.enter_context(_offering_device_module())
+            stack.enter_context(other_threads.taking_turns())
             if on_host_read:
                 reads.listeners.append(on_host_read)
                 stack.callback(reads.listeners.remove, on_host_read)
@@ -135,6 +138,7 @@ class XLAEngine(LazyDevice):
         reads.expect(detached(tensors))
         return super().download_later(tensors)
 
+    @in_turn
     def split(self, flat: Tensor, shapes: Sequence[torch.Size]) -> list[Tensor]:
         """These views cost nothing until they are read."""
         views, start = [], 0

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch_xla.core.xla_builder import create_placeholder_tensor
 
 from sparkgap.core import torch_private
+from sparkgap.core.threads import in_turn, turn
 from sparkgap.engines.base import HostRoundTrip, Layout, ReplayEngine
 from sparkgap.engines.lazy import bounds
 from sparkgap.engines.torch_xla import failures, living, private, reads, seeds
@@ -29,6 +30,7 @@ class LazyDevice(ReplayEngine):
         self._clean_at = -1
         self._is_host = private.runtime.device_type() == "CPU"
 
+    @in_turn
     def flush(self) -> None:
         self.seeds.settle()
         if not self.is_clean():
@@ -40,6 +42,7 @@ class LazyDevice(ReplayEngine):
     def random_state(self) -> None:
         return None
 
+    @in_turn
     def set_random_state(self, state: Tensor | None) -> None:
         self.seeds.settle()
         self.seeds.renew()
@@ -52,6 +55,7 @@ class LazyDevice(ReplayEngine):
         """For work that `is_clean` misses: a 0 or 1 that is copied into a scalar is recorded, and makes no tensor."""
         self._clean_at = -1
 
+    @in_turn
     def without_recording(self, function: Callable[..., _T], *args: Any) -> _T:
         """Call a function that makes tensors but leaves no work behind."""
         was_clean = self.is_clean()
@@ -74,6 +78,7 @@ class LazyDevice(ReplayEngine):
                 raise
             raise failures.noted(error) from error
 
+    @in_turn
     def upload(self, tensors: Sequence[Tensor], layouts: Sequence[Layout] = ()) -> list[Tensor]:
         """Each call costs more than a small tensor does, so the next program's likely seeds go too."""
         living.note(tensor for tensor in tensors if type(tensor) is not Tensor)  # Parameters will take the copies in.
@@ -92,6 +97,7 @@ class LazyDevice(ReplayEngine):
     def placeholder(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return self.without_recording(create_placeholder_tensor, tuple(shape), dtype)
 
+    @in_turn
     def fill(self, target: Tensor, value: Tensor) -> None:
         private.graphs.replace(target, value)
         torch_private.announce_update(target)
@@ -99,18 +105,19 @@ class LazyDevice(ReplayEngine):
     @contextmanager
     def scratch_graph(self) -> Iterator[None]:
         """Trace without consequences: nothing recorded in the block ever runs, and no random number is spent."""
-        self.flush()
-        failures.wait()
-        host_state = torch.get_rng_state()
-        try:
-            with bounds.collecting():
-                yield
-            if not torch.equal(host_state, torch.get_rng_state()):
-                raise HostRoundTrip("a random number generator")
-        finally:
-            private.graphs.discard_pending(self.device)
-            torch.set_rng_state(host_state)
-            self.seeds.renew()
+        with turn:
+            self.flush()
+            failures.wait()
+            host_state = torch.get_rng_state()
+            try:
+                with bounds.collecting():
+                    yield
+                if not torch.equal(host_state, torch.get_rng_state()):
+                    raise HostRoundTrip("a random number generator")
+            finally:
+                private.graphs.discard_pending(self.device)
+                torch.set_rng_state(host_state)
+                self.seeds.renew()
 
     def _send(self, tensors: Sequence[Tensor], layouts: Sequence[Layout] = ()) -> list[Tensor]:
         return self.without_recording(private.graphs.upload, tensors, self.device)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from sparkgap.core import torch_private
+from sparkgap.engines.torch_xla import other_threads
 
 _known: dict[int, weakref.ref[Tensor]] = {}
 _collections = -1
@@ -24,6 +25,7 @@ def note(tensors: Iterable[Tensor]) -> None:
 
 def tensors() -> list[Tensor]:
     """All of them, with their gradients and the bases of their views, in no order."""
+    other_threads.free_unused()
     _search()
     found = {}
     for key, reference in list(_known.items()):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 import torch
 from torch import Tensor
 
+from sparkgap.core.threads import in_turn
 from sparkgap.core.torch_private import storage_id
 from sparkgap.engines.base import Rehearsal, TensorFunction
 from sparkgap.engines.lazy import bounds
@@ -124,6 +125,7 @@ class XLAProgram:
     def _new_value(self, tensor: Tensor, position: int) -> Tensor:
         return tensor
 
+    @in_turn
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor | None]:
         if self._precision != torch.get_float32_matmul_precision():
             self._compile(inputs)

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparkgap.core.threads import in_turn
 from sparkgap.engines import host
 from sparkgap.engines.base import HostRoundTrip
 from sparkgap.engines.lazy import bounds
-from sparkgap.engines.torch_xla import failures, keys, private
+from sparkgap.engines.torch_xla import failures, keys, other_threads, private
 
 listeners: list[Callable[[], None]] = []
 """Each is called just before user code reads a device value."""
@@ -25,6 +26,7 @@ _due: list[bounds.Check] = []
 """The checks that are as old as the expected tensors. A later one would make their fetch wait for a later step."""
 
 
+@in_turn
 def expect(tensors: Sequence[Tensor] = ()) -> None:
     """Fetch all of these with the first of them that is read. This replaces the previous call's."""
     _fetched.clear()
@@ -41,7 +43,9 @@ def fetch_expected() -> None:
         _fetched.update(zip(map(private.graphs.tensor_id, current), values, strict=True))
 
 
+@in_turn
 def download(tensors: Sequence[Tensor]) -> list[Tensor]:
+    other_threads.free_unused()
     ids = list(map(private.graphs.tensor_id, tensors)) if _expected else []
     if ids and _expected.keys() >= set(ids):
         fetch_expected()

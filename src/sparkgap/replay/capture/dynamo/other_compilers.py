@@ -13,7 +13,7 @@ from sparkgap.core.environment import shared
 _PASSED_OVER = ("inductor", "openxla")
 """Not the other backends, as torch itself needs those to export a model and for `torch.cond`."""
 _set_count = getattr(eval_frame, "set_fullgraph_compiled_frame_count", lambda _: -1)
-"""Only -1 ends a count, and each call returns it. Newer versions of torch raise if `fullgraph=True` has compiled nothing."""
+"""It returns the count so far, which only -1 ends. Newer torch raises if `fullgraph=True` has compiled nothing."""
 
 
 @shared

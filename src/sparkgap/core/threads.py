@@ -1,0 +1,30 @@
+"""A lazy device has one graph for the whole process, so the user's threads take turns at it."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import ParamSpec, TypeVar
+
+import torch
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+turn = threading.RLock()
+
+
+def in_turn(function: Callable[_P, _T]) -> Callable[_P, _T]:
+    @functools.wraps(function)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        with turn:
+            return function(*args, **kwargs)
+
+    return call
+
+
+@contextmanager
+def turn_with_backward() -> Iterator[None]:
+    """For a block that may differentiate. Autograd's own thread for the device would wait for its turn for ever."""
+    with turn, torch.autograd.set_multithreading_enabled(False):
+        yield

@@ -1,0 +1,69 @@
+"""Have the user's threads wait for their turn. Most operators pass through no kernel of ours, where they could."""
+
+import functools
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from sparkgap.core import trees
+from sparkgap.core.environment import shared
+from sparkgap.core.threads import in_turn, turn_with_backward
+
+_kept: dict[int, Tensor] = {}
+"""What those threads have used. A search for live tensors would revive one that a thread is halfway through freeing."""
+_REFERENCES_OF_OURS = 2
+
+
+@shared
+@contextmanager
+def taking_turns() -> Iterator[None]:
+    """For threads that start within the block, as long as they live. Only a thread itself can enter a mode of torch."""
+    stock = threading.Thread.start
+
+    @functools.wraps(stock)
+    def start(thread: threading.Thread) -> None:
+        run = thread.run
+
+        def run_in_turn() -> None:
+            del thread.run
+            with _InTurn():
+                run()
+
+        if thread.ident is None:
+            thread.run = run_in_turn  # type: ignore[method-assign]
+        stock(thread)
+
+    try:
+        with mock.patch.object(threading.Thread, "start", start):
+            yield
+    finally:
+        free_unused()
+
+
+@in_turn
+def free_unused() -> None:
+    for key in [key for key in _kept if sys.getrefcount(_kept[key]) == _REFERENCES_OF_OURS]:
+        del _kept[key]
+
+
+class _InTurn(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not any(map(_names_the_device, trees.leaves((args, kwargs)))):
+            return function(*args, **(kwargs or {}))
+        with turn_with_backward():
+            result = function(*args, **(kwargs or {}))
+            _kept.update({id(each): each for each in trees.tensors_in((args, kwargs, result)) if each.is_xla})
+            return result
+
+
+def _names_the_device(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.is_xla
+    return isinstance(value, torch.device | str) and str(value).partition(":")[0] == "xla"
