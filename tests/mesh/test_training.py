@@ -36,6 +36,12 @@ def test_replayed_steps_have_the_result_of_one_cpu(model, options, flags):
     assert run.steps == (7 * flags.get("max_epochs", 1), 0)
 
 
+def test_a_module_from_torch_compile_is_taken():
+    fitter = trainer(strategy=sparkgap.XLAStrategy(), max_steps=2)
+    fitter.fit(torch.compile(Net()))
+    assert fitter.strategy.report().replayed_steps == 2
+
+
 def test_attention_that_every_device_repeats_is_named(engine, caplog):
     caplog.set_level("INFO")
     on_mesh(models.Transformer, {}, rows=16, limit_val_batches=0)

@@ -1,6 +1,7 @@
 """Find the line of the user's code behind an event."""
 
 import functools
+import importlib.util
 import inspect
 import os
 import sysconfig
@@ -70,3 +71,9 @@ def library_below(frames: Iterable[Frame]) -> tuple[str, str] | None:
         return None
     folder = next(each for each in (*_PACKAGE_FOLDERS, *_LIBRARIES) if each in file)
     return file.rpartition(folder)[2].split(os.sep)[0].removesuffix(".py"), f"{file}:{line}"
+
+
+def folders_of(package: str) -> list[str]:
+    """Where a package lies, if it is installed. This does not import it."""
+    spec = importlib.util.find_spec(package)
+    return [os.path.join(folder, "") for folder in (spec and spec.submodule_search_locations) or ()]

@@ -220,3 +220,7 @@ class MeshEngine(ReplayEngine):
     @abstractmethod
     def save_planner(self) -> Any:
         """For torch.distributed.checkpoint."""
+
+
+def names_xla_device(value: object) -> bool:
+    return isinstance(value, (str, torch.device)) and str(value).partition(":")[0] in ("jax", "xla")

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from sparkgap.core import torch_modules
 from sparkgap.engines.base import ReplayEngine
+from sparkgap.engines.lazy import generators
 from sparkgap.report.record import Report
 from sparkgap.report.watch import Watch
 from sparkgap.state import map_location
@@ -45,6 +46,7 @@ class Run:
         cleanup.callback(self.session.release)
         if self.engine.is_lazy:
             cleanup.enter_context(other_compilers.passed_over())
+            cleanup.enter_context(generators.on_host())
         if self.session.pieces and self.engine.is_lazy:
             cleanup.enter_context(Clipper(self.engine, watch).installed())
         cleanup.callback(watch.update)

@@ -9,9 +9,8 @@ from unittest import mock
 import torch
 
 from sparkgap.core.environment import shared
+from sparkgap.engines.base import names_xla_device
 from sparkgap.state import placement
-
-_KINDS = ("jax", "xla")
 
 
 @shared
@@ -21,7 +20,7 @@ def through_the_host() -> Iterator[None]:
 
     @functools.wraps(stock)
     def load(f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(map_location, str | torch.device) or str(map_location).partition(":")[0] not in _KINDS:
+        if not names_xla_device(map_location):
             return stock(f, map_location, *args, **kwargs)
         return placement.device_copy(stock(f, "cpu", *args, **kwargs), map_location)
 

@@ -63,6 +63,7 @@ class JaxEngine(ReplayEngine):
         with ExitStack() as stack:
             self._select()
             torch_guard.protect_from_ctrl_c()
+            torch.set_autocast_dtype(tensors.NAME, torch.bfloat16)  # The CPU's default.
             stack.enter_context(inference.autograd_state())
             stack.enter_context(inference.as_no_grad())
             stack.enter_context(_kernels_above_autograd())

@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 import torch
 from cachetools import LRUCache
@@ -50,6 +51,13 @@ def flush() -> None:
         _settle(live, [DeviceLost(*lost.args)] * len(live), [value.form for value in live])
         raise lost from error.__cause__ if lost is error else error
     _settle(live, results, executable.forms if executable else [])
+
+
+@in_turn
+def finish() -> None:
+    """Run all the work that has been asked for, and wait for it."""
+    flush()
+    jax.block_until_ready(jax.live_arrays(target.current.platform))
 
 
 def launch(executable: Executable, arguments: list[Array], changes_storage: bool) -> list[Array]:

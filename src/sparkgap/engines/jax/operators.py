@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from sparkgap.core import torch_operators, trees
 from sparkgap.core.torch_operators import Operator
@@ -79,7 +79,7 @@ class Kernel:
                 else:
                     key.append(repr(value))
             else:
-                key.append(None if kind is torch.Generator else value)
+                key.append(None if kind is Generator else value)
         if any(tensor.is_cpu or tensor.is_conj() for tensor in operands):
             return self._prepare_with_copies(args, kwargs)
         plan = self._plans.get(signature := tuple(key), _UNKNOWN)

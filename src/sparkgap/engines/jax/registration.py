@@ -12,7 +12,7 @@ from sparkgap.core import torch_device, torch_operators
 from sparkgap.core.threads import in_turn
 from sparkgap.core.torch_device import KEY
 from sparkgap.core.torch_operators import Operator
-from sparkgap.engines.jax import memory, operators, tensors
+from sparkgap.engines.jax import launches, memory, operators, tensors
 from sparkgap.engines.jax.lowerings import DECOMPOSITIONS, RULES
 
 _MODULE = SimpleNamespace(
@@ -22,6 +22,7 @@ _MODULE = SimpleNamespace(
     device_count=lambda: 1,
     current_device=lambda: 0,
     device=lambda _: nullcontext(),
+    synchronize=lambda _=None: launches.finish(),
     get_amp_supported_dtype=lambda: [torch.bfloat16, torch.float16],
     # Seeds come from the host's generator.
     _is_in_bad_fork=lambda: False,

@@ -8,13 +8,13 @@ from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
-import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from sparkgap.core import trees
 from sparkgap.core.environment import shared
 from sparkgap.core.threads import in_turn, turn_with_backward
+from sparkgap.engines.base import names_xla_device
 
 _kept: dict[int, Tensor] = {}
 """What those threads have used. A search for live tensors would revive one that a thread is halfway through freeing."""
@@ -59,11 +59,9 @@ class _InTurn(TorchFunctionMode):
             return function(*args, **(kwargs or {}))
         with turn_with_backward():
             result = function(*args, **(kwargs or {}))
-            _kept.update({id(each): each for each in trees.tensors_in((args, kwargs, result)) if each.is_xla})
+            _kept.update({id(each): each for each in trees.tensors_in((args, kwargs, result)) if not each.is_cpu})
             return result
 
 
 def _names_the_device(value: Any) -> bool:
-    if isinstance(value, Tensor):
-        return value.is_xla
-    return isinstance(value, torch.device | str) and str(value).partition(":")[0] == "xla"
+    return names_xla_device(value.device if isinstance(value, Tensor) else value)

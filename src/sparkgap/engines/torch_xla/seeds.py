@@ -9,6 +9,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+import torch_xla
 import torch_xla.core.xla_model as xm
 
 from sparkgap.engines.torch_xla import private
@@ -80,6 +81,7 @@ def offering_device_module() -> AbstractContextManager[Any]:
     module = SimpleNamespace(
         _initialized=True,
         device=lambda _: nullcontext(),
+        synchronize=lambda _=None: torch_xla.sync(wait=True, reset_scope=False),
         get_rng_state=lambda _=None: xm.get_rng_state(),
         set_rng_state=lambda state, _=None: xm.set_rng_state(state),
     )

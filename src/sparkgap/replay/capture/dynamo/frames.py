@@ -67,7 +67,12 @@ _ALWAYS_OUTSIDE = (
     _OPTIMIZERS,
     inspect.getfile(torchmetrics.Metric),
     inspect.getfile(torchmetrics.MetricCollection),
+    *locations.folders_of(
+        "safetensors"
+    ),  # It writes from addresses, whose tensors only a list that it never reads keeps alive.
 )
+_ADDRESSES = {"data_ptr", "ctypes"}
+"""Dynamo frees a variable after its last use, although its address may be in use for longer."""
 _EXPECTED = "a call that is never compiled"
 _OWN = "\0"
 """Encloses a reason and a remedy of ours, which Dynamo passes on as text."""
@@ -158,6 +163,8 @@ class Frames:
         if not convert_frame.has_tensor_in_frame(frame):
             return ConvertFrameReturn(apply_to_code=not history.variants)
         here: list[Frame] = [(code.co_filename, code.co_firstlineno)]
+        if not _ADDRESSES.isdisjoint(code.co_names):
+            return self._give_up(history, here, _own(Unreplayable("works with the address of a tensor or an array")))
         name, changes = max(history.changes.items(), key=lambda item: item[1], default=("the module", 0))
         total = sum(each.variants for each in histories.values())
         if changes == MAX_CHANGES or history.variants == MAX_VARIANTS or total >= _MAX_FOR_ALL_MODULES:

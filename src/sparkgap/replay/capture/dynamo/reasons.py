@@ -44,6 +44,11 @@ _KNOWN = (
         "Draw with torch, or draw in on_train_batch_start and keep the number in an attribute.",
     ),
     (
+        r"\(Generator\)|torch\.Generator|Generator\.__new__",
+        "draws from a generator of its own",
+        "Leave it out, and call seed_everything once.",
+    ),
+    (
         r"pack_padded_sequence|pad_packed_sequence",
         "packs sequences, whose lengths are data",
         "Pass the padded batch, and mask the result.",

@@ -1,0 +1,95 @@
+"""What projects do with `self.device`, or with a tensor's memory, and expect of any device."""
+
+import ctypes
+import pickle
+
+import pytest
+import torch
+from harness import Net, matches_cpu
+
+pytestmark = pytest.mark.xla
+
+
+def seeing(look, hook="training_step"):
+    """A module that keeps what `look` makes of its scores."""
+
+    class InStep(Net):
+        def loss(self, batch):
+            self.seen.append(look(self.net(batch[0]).detach()))
+            return super().loss(batch)
+
+    class InHook(Net):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.seen.append(look(self.net(batch[0]).detach()))
+
+    return InStep if hook == "training_step" else InHook
+
+
+PLACES = pytest.mark.parametrize("hook", ["training_step", "on_train_batch_start"])
+
+
+@PLACES
+def test_a_generator_for_the_device_repeats_its_draws(hook):
+    def look(scores):
+        def seeded(seed):
+            return torch.Generator(device=scores.device).manual_seed(seed)
+
+        first, again, other = (torch.randn(3, generator=seeded(s), device=scores.device).tolist() for s in (1, 1, 2))
+        where_it_says = torch.randn(3, generator=seeded(1), device=seeded(1).device)  # As diffusers draws.
+        return first == again, first == other, where_it_says
+
+    run = matches_cpu(seeing(look, hook), max_steps=2)
+    assert run.module.seen[0][:2] == (True, False)
+    assert all(each.reason != "runs Python that cannot be compiled" for each in run.report.fallbacks)
+
+
+def test_generators_stay_of_torchs_own_class():
+    stock = torch.Generator
+
+    def look(scores):
+        class Own(torch.Generator):
+            pass
+
+        made = torch.Generator(scores.device)
+        kinds = [isinstance(each, kind) for each in (made, Own()) for kind in (torch.Generator, Own)]
+        return type(made) is stock, b"sparkgap" in pickle.dumps(made), kinds
+
+    assert matches_cpu(seeing(look, "on_train_batch_start"), max_steps=1).module.seen[0][:2] == (True, False)
+    assert torch.Generator is stock
+
+
+@PLACES
+def test_autocast_has_the_cpus_default_type(hook):
+    def look(scores):
+        with torch.autocast(scores.device.type):
+            return str((scores @ scores.T).dtype)
+
+    assert matches_cpu(seeing(look, hook), max_steps=1).module.seen == ["torch.bfloat16"]
+
+
+@PLACES
+def test_the_device_can_be_waited_for(hook):
+    def look(scores):
+        doubled = scores * 2
+        torch.get_device_module(scores.device).synchronize()
+        return doubled
+
+    matches_cpu(seeing(look, hook), max_steps=2)
+
+
+def test_an_address_lasts_as_long_as_its_variable():
+    def look(scores):
+        copy = scores.cpu() * 2
+        address = copy.data_ptr()
+        litter = [torch.ones(32) for _ in range(8)]
+        return list((ctypes.c_float * 32).from_address(address)), len(litter)
+
+    run = matches_cpu(seeing(look), max_steps=3)
+    assert "works with the address of a tensor or an array" in [each.reason for each in run.report.fallbacks]
+
+
+@pytest.mark.engine("jax")
+def test_safetensors_saves_from_within_a_step():
+    from safetensors.torch import load, save
+
+    matches_cpu(seeing(lambda scores: load(save({"scores": scores, "more": scores + 1}))["more"]), max_steps=3)
