@@ -40,7 +40,8 @@ def test_a_generator_for_the_device_repeats_its_draws(hook):
 
     run = matches_cpu(seeing(look, hook), max_steps=2)
     assert run.module.seen[0][:2] == (True, False)
-    assert all(each.reason != "runs Python that cannot be compiled" for each in run.report.fallbacks)
+    reasons = [each.reason for each in run.report.fallbacks]
+    assert ("draws from a generator of its own" in reasons) == (hook == "training_step")
 
 
 def test_generators_stay_of_torchs_own_class():

@@ -2,18 +2,22 @@
 
 import re
 import signal
+import threading
+import time
 from pathlib import Path
 
 import lightning as L
 import pytest
 import torch
-from harness import Net, assert_same, fit, loader, trainer
+from harness import Net, assert_same, fit, loader, on_device, trainer
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.plugins import AsyncCheckpointIO
+from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from state.test_checkpoints import Noisy, final_state
 
-from sparkgap.state.interrupts import HeldInterrupt
+import sparkgap.fabric
+from sparkgap.state.interrupts import HeldInterrupt, restoring_handlers
 
 xla = pytest.mark.xla
 both = pytest.mark.parametrize("replay", [True, False])
@@ -151,8 +155,54 @@ def test_a_failed_compile_leaves_what_the_step_stored_readable(engine, monkeypat
 
 def test_a_second_ctrl_c_does_not_wait():
     held = HeldInterrupt()
-    held.hold()
-    signal.raise_signal(signal.SIGINT)
-    with pytest.raises(KeyboardInterrupt):
+    with restoring_handlers():
+        held.hold()
         signal.raise_signal(signal.SIGINT)
+        for _ in range(2):
+            with pytest.raises(KeyboardInterrupt):
+                signal.raise_signal(signal.SIGINT)
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+@xla
+@pytest.mark.parametrize("method", ["placeholder", "compile", "fill"])
+def test_slurms_requeue_saves_a_finished_step(method, monkeypatch, tmp_path):
+    from sparkgap.backends.xla import XLABackend
+
+    owner, sent, commands = type(XLABackend().start(0)), [], []
+    original = getattr(owner, method)
+
+    def interrupted(*args):
+        if not sent:
+            sent.append(True)
+            signal.raise_signal(signal.SIGUSR1)
+        return original(*args)
+
+    monkeypatch.setattr(owner, method, interrupted)
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setattr("lightning.pytorch.trainer.connectors.signal_connector.call", commands.append)
+    run = fit(Net, max_steps=2, plugins=[SLURMEnvironment()], default_root_dir=tmp_path)
+    saved = torch.load(tmp_path / "hpc_ckpt_1.ckpt", weights_only=True)
+    assert (saved["global_step"], run.steps, commands) == (1, (2, 0), [["scontrol", "requeue", "7"]])
+    assert_same(saved["state_dict"], fit(Net, "cpu", max_steps=1).module.state_dict(), 2e-5)
+
+
+@xla
+def test_a_handler_waits_until_an_unmarked_forward_pass_has_compiled(engine, monkeypatch):
+    def read_weights(*_):
+        seen.append(module.state_dict()["0.bias"].cpu())
+
+    seen, fabric = [], L.Fabric(**on_device(sparkgap.fabric))
+    engine.before_compiles(monkeypatch, lambda *_: signal.raise_signal(signal.SIGUSR2))
+    previous = signal.signal(signal.SIGUSR2, read_weights)
+    try:
+        bias = (module := Net().net)[0].bias.detach().clone()
+        module = fabric.setup(module)
+        module(torch.ones(3, 16, device=fabric.device))
+        monkeypatch.undo()
+        while any(isinstance(each, threading.Timer) for each in threading.enumerate()):
+            time.sleep(0.01)
+    finally:
+        fabric.strategy.teardown()
+        assert signal.signal(signal.SIGUSR2, previous) is read_weights
+    assert_same(seen[0], bias)

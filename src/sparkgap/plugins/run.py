@@ -10,7 +10,7 @@ from sparkgap.engines.lazy import generators
 from sparkgap.report.record import Report
 from sparkgap.report.watch import Watch
 from sparkgap.state import map_location
-from sparkgap.state.interrupts import HeldInterrupt
+from sparkgap.state.interrupts import HeldInterrupt, restoring_handlers
 
 from .namespace import FOLDERS, rank_zero_info
 from .topology.base import Topology
@@ -31,6 +31,7 @@ class Run:
         self.topology, self.cleanup = topology, cleanup
         cleanup.enter_context(topology.backend.claimed())
         self.engine: Any = topology.start()
+        cleanup.enter_context(restoring_handlers())
         cleanup.enter_context(torch_modules.as_on_cpu())
         cleanup.enter_context(map_location.through_the_host())
         if not isinstance(self.engine, ReplayEngine):

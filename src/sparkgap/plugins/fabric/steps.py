@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from sparkgap.core import torch_private
 from sparkgap.core.trees import tensors_in
 from sparkgap.replay.session import Session
+from sparkgap.state import interrupts
 
 
 class FabricSteps:
@@ -120,5 +121,6 @@ def _forward(steps: "weakref.ref[FabricSteps]", call: Callable[..., Any], /, *ar
     if owner is None or not owner.is_active or not owner.is_in_forward or torch.is_anomaly_enabled():
         return call(*args, **kwargs)
     assert owner.session.pieces
+    interrupts.make_handlers_patient()
     owner.session.metrics.catch_up()
     return owner.session.pieces.call(call, *args, **kwargs)
