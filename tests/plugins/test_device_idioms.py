@@ -2,10 +2,13 @@
 
 import ctypes
 import pickle
+from contextlib import ExitStack
 
 import pytest
 import torch
-from harness import Net, matches_cpu
+from harness import Net, fit, matches_cpu
+
+from sparkgap.core import matmul
 
 pytestmark = pytest.mark.xla
 
@@ -94,3 +97,30 @@ def test_safetensors_saves_from_within_a_step():
     from safetensors.torch import load, save
 
     matches_cpu(seeing(lambda scores: load(save({"scores": scores, "more": scores + 1}))["more"]), max_steps=3)
+
+
+def test_a_default_device_leaves_the_step_whole():
+    class Placeless(Net):
+        def on_train_batch_start(self, *_):
+            blocks.enter_context(self.device)
+
+        def loss(self, batch):
+            return super().loss([batch[0] + torch.ones(16) * batch[0].is_floating_point(), batch[1]])
+
+        def on_train_batch_end(self, *_):
+            blocks.close()
+
+    with ExitStack() as blocks:
+        assert matches_cpu(Placeless, max_steps=3).steps == (3, 0)
+
+
+@pytest.mark.parametrize(("on_cuda", "on_cpu", "meant"), [("tf32", "none", "high"), ("tf32", "bf16", "medium")])
+def test_the_matmul_precision_may_be_set_by_backend(on_cuda, on_cpu, meant):
+    cuda, cpu = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
+    before = cuda.fp32_precision, cpu.fp32_precision
+    cuda.fp32_precision, cpu.fp32_precision = on_cuda, on_cpu
+    try:
+        assert matmul.precision() == meant
+        assert fit(Net, max_steps=2).steps == (2, 0)
+    finally:
+        cuda.fp32_precision, cpu.fp32_precision = before

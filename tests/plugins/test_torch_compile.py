@@ -91,6 +91,22 @@ def test_torch_still_has_its_own_compiles():
     assert_same(fit(Exporting, max_steps=1).module.seen, [torch.ones(2).tanh()])
 
 
+@pytest.mark.parametrize("last", [squash, clip])
+@pytest.mark.parametrize(
+    "stance", [{"stance": "fail_on_recompile"}, {"stance": "eager_then_compile"}, {"force_backend": "eager"}]
+)
+def test_a_stance_is_not_meant_for_replay(stance, last):
+    with torch.compiler.set_stance(**stance), torch._dynamo.config.patch(compiled_autograd=last is clip):
+        report = fit(lambda: Sampling(last), max_steps=2).report
+    assert (report.replayed_steps, report.pieced_steps) == ((2, 0) if last is squash else (0, 2))
+
+
+def test_the_report_names_the_stance_that_ends_replay():
+    with torch.compiler.set_stance("force_eager"):
+        (cause,) = fit(Net, max_steps=2).report.fallbacks
+    assert cause.reason == "runs with Dynamo switched off" and "force_eager" in cause.remedy
+
+
 def test_the_compiler_is_back_after_a_run(monkeypatch):
     graphs = []
     monkeypatch.setattr(

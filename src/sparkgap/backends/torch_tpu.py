@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.checkpoint import get_device_states
 
 from sparkgap.backends.eager import EagerBackend, Job
-from sparkgap.core import torch_private
+from sparkgap.core import matmul, torch_private
 from sparkgap.engines.base import Memory
 from sparkgap.engines.eager import EagerEngine
 
@@ -102,7 +102,7 @@ class TorchTPUBackend(EagerBackend):
         )
 
     def caveat(self) -> str | None:
-        if (precision := torch.get_float32_matmul_precision()) == "highest":
+        if (precision := matmul.precision()) == "highest":
             return None
         return (
             f"The matmul precision is {precision!r}, so float32 products are less exact than the CPU's. "

@@ -11,6 +11,7 @@ import torch
 
 from sparkgap.backends.base import Backend
 from sparkgap.cluster.hosts import Hosts
+from sparkgap.core import matmul
 from sparkgap.core.exclusive import OneThread
 from sparkgap.engines.base import Memory, MeshEngine, ReplayEngine
 from sparkgap.engines.exported import Held
@@ -122,7 +123,7 @@ class XLABackend(Backend):
     def advice(self) -> str | None:
         if self.kind() != "TPU":
             return None
-        precision = torch.get_float32_matmul_precision()
+        precision = matmul.precision()
         cost = f"the matmul precision is {precision!r}, so a float32 product takes {_PASSES[precision]}"
         if precision == "highest":
             return (

@@ -16,6 +16,7 @@ from typing_extensions import Self
 from sparkgap.backends import xla
 from sparkgap.cluster import batching
 from sparkgap.cluster import sharding as shardings
+from sparkgap.core import matmul
 from sparkgap.dry_run import chips
 from sparkgap.dry_run.result import Preflight
 from sparkgap.dry_run.worker import Worker, WorkerError
@@ -123,7 +124,7 @@ class Session:
 
     def _trace(self, question: Question, target: chips.Slice, rows: int | None) -> Step:
         layout = (question.sharding, question.mesh, question.rules, target.chips)
-        request = (self._path, Settings(question.precision, *layout, torch.get_float32_matmul_precision()), rows)
+        request = (self._path, Settings(question.precision, *layout, matmul.precision()), rows)
         try:
             return self._tracer.call(self._timeout, "trace", *request, False)
         except WorkerError as error:

@@ -12,6 +12,8 @@ import torch
 from jax import numpy as jnp
 from torch import Tensor
 
+from sparkgap.core import matmul
+
 Array = Any
 """An array of JAX or NumPy, or a tracer."""
 _PRECISIONS = {"highest": "highest", "high": "high", "medium": "default"}
@@ -47,7 +49,7 @@ def settings() -> Iterator[None]:
     """JAX as lowerings need it, for this thread and this block, whatever the user's own JAX code has chosen."""
     with (
         jax.enable_x64(True),
-        jax.default_matmul_precision(_PRECISIONS[torch.get_float32_matmul_precision()]),
+        jax.default_matmul_precision(_PRECISIONS[matmul.precision()]),
         jax.numpy_rank_promotion("allow"),
         jax.numpy_dtype_promotion("standard"),
         jax.threefry_partitionable(True),

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from cachetools import LRUCache
 
+from sparkgap.core import matmul
 from sparkgap.core.threads import in_turn
 from sparkgap.engines.base import DeviceLost
 from sparkgap.engines.jax import tape, target, tensors
@@ -89,7 +90,7 @@ def _inherits(value: Value, work: Tape) -> bool:
 
 def _executable(work: Tape, live: list[Value], origins: list[int], donated: list[int], vectors: Any) -> Executable:
     places = tuple([value.place for value in live])
-    setting = (target.current.whole, torch.get_float32_matmul_precision(), len(donated), *origins)
+    setting = (target.current.whole, matmul.precision(), len(donated), *origins)
     key = (tuple(work.nodes), tuple(work.forms), places, setting)
     executable = _executables.get(key)
     if executable is None:

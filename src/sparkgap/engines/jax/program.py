@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sparkgap.core import matmul
 from sparkgap.core.threads import in_turn
 from sparkgap.engines.base import DeviceLost, Rehearsal, TensorFunction
 from sparkgap.engines.jax import launches, pools, tape, target, tensors, transfers, views
@@ -120,7 +121,7 @@ class Program:
             all(map(Tensor.is_contiguous, inputs)) or tuple(map(Tensor.stride, inputs)),
             tuple(map(Tensor.storage_offset, inputs)),
             firsts,
-            torch.get_float32_matmul_precision(),
+            matmul.precision(),
         )
         variant = self._variants.get(key)
         if variant is None:

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from sparkgap.core import torch_private
+from sparkgap.core import matmul, torch_private
 from sparkgap.engines.torch_xla import living, private
 
 # By default a TPU multiplies float32 matrices in bfloat16. torch's own setting decides instead.
@@ -21,7 +21,7 @@ _MATMUL_PRECISION = {"highest": "highest", "high": "high", "medium": "default"}
 
 @contextmanager
 def following_precision() -> Iterator[None]:
-    precision = _MATMUL_PRECISION[torch.get_float32_matmul_precision()]
+    precision = _MATMUL_PRECISION[matmul.precision()]
     with private.graphs.matmul_precision(precision), private.graphs.adding_to_keys(precision):
         yield
 

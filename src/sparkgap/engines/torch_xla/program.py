@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 import torch
 from torch import Tensor
 
+from sparkgap.core import matmul
 from sparkgap.core.threads import in_turn
 from sparkgap.core.torch_private import storage_id
 from sparkgap.engines.base import Rehearsal, TensorFunction
@@ -79,7 +80,7 @@ class XLAProgram:
                 outputs, self._mutated, originals = _trace(self._function, placeholders)
             self._limits = [limit for check in checks for limit in check.limits]
             outputs = [*outputs, torch.cat([check.extremes for check in checks]) if checks else None]
-            self._precision = torch.get_float32_matmul_precision()
+            self._precision = matmul.precision()
             self._returned = [output is not None for output in outputs]
             # torch_xla drops a result that repeats another or an input, unless it is a clone.
             results = [self._new_value(placeholders[position], position) for position in self._mutated]
@@ -127,7 +128,7 @@ class XLAProgram:
 
     @in_turn
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor | None]:
-        if self._precision != torch.get_float32_matmul_precision():
+        if self._precision != matmul.precision():
             self._compile(inputs)
         *outputs, extremes = self._run(inputs)
         if extremes is not None:

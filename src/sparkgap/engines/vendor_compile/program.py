@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from sparkgap.core import torch_tracing
+from sparkgap.core import matmul, torch_tracing
 from sparkgap.core.torch_private import storage_id, without_global_hooks
 from sparkgap.engines.base import TensorFunction, Uncompilable
 from sparkgap.engines.lazy import bounds
@@ -26,7 +26,7 @@ class Compiler:
     def compile(self, graph: fx.Graph, examples: Sequence[Tensor]) -> Callable[..., Sequence[Tensor]]:
         module = fx.GraphModule(torch.nn.Module(), graph)
         forms = tuple((tensor.shape, tensor.stride(), tensor.dtype) for tensor in examples)
-        key = module.code, forms, torch.get_float32_matmul_precision(), torch.get_default_dtype()
+        key = module.code, forms, matmul.precision(), torch.get_default_dtype()
         if key not in self._known:
             started = time.perf_counter()
             try:

@@ -126,7 +126,9 @@ class Frames:
         self._hooks = Hooks(guard_fail_fn=self._on_guard_failure)
         self._convert = convert_frame.convert_frame_assert(self._backend, one_graph=False)
         rewrites.keep_validation()
-        self.call: Callable[..., Any] = OptimizeContext(self, nullcontext, first_ctx=True)(_enter)
+        with torch._dynamo.config.patch(compiled_autograd=False):
+            context = OptimizeContext(self, nullcontext, first_ctx=True)
+        self.call: Callable[..., Any] = context(_enter)
         """Call the first argument with the others."""
 
     def release(self) -> None:

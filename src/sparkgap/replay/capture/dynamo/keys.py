@@ -9,6 +9,7 @@ from unittest import mock
 from torch._dynamo.exc import Unsupported
 from torch._dynamo.variables import ConstantVariable, NumpyNdarrayVariable, SetVariable, UserDefinedObjectVariable
 from torch._dynamo.variables.dicts import ConstDictVariable
+from torch._dynamo.variables.functions import SkipFunctionVariable
 from torch._dynamo.variables.lists import TupleVariable
 from torch._dynamo.variables.misc import StringFormatVariable
 
@@ -27,7 +28,14 @@ def looking_up() -> Iterator[None]:
         for kind in (ConstDictVariable, SetVariable):
             if "__contains__" in vars(kind):  # Under torch 2.9, a set is a kind of dictionary.
                 stack.enter_context(mock.patch.object(kind, "__contains__", _careful(kind.__contains__)))
+        # torch 2.13 has none for a function in C, and `torch.set_default_device` has each call looked up among such.
+        stack.enter_context(mock.patch.object(SkipFunctionVariable, "hash_impl", _hash_of_function, create=True))
         yield
+
+
+def _hash_of_function(function: Any, _: Any) -> tuple[int, bool]:
+    """The flag keeps the number within Dynamo."""
+    return hash(function.value), True
 
 
 def _careful(stock: Callable[[Any, Any], bool]) -> Callable[[Any, Any], bool]:

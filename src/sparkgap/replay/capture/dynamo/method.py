@@ -109,7 +109,8 @@ class GuardedMethod:
             raise _explain(error) from error
         if result is MISS:
             if settings.is_switched_off():
-                raise Unreplayable("runs with Dynamo switched off", remedy="Unset TORCHDYNAMO_DISABLE.")
+                remedy = "Unset TORCHDYNAMO_DISABLE, and leave the stance 'force_eager'."
+                raise Unreplayable("runs with Dynamo switched off", remedy=remedy)
             raise Unreplayable("is skipped by Dynamo, as a function that keeps a generator or uses no tensor is")
         return result
 

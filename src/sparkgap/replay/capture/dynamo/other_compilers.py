@@ -19,17 +19,17 @@ _set_count = getattr(eval_frame, "set_fullgraph_compiled_frame_count", lambda _:
 @shared
 @contextmanager
 def passed_over() -> Iterator[None]:
-    stock = eval_frame._callback_from_stance
-
-    def choose(callback: Any) -> Any:
-        if callback and _backend_of(callback) in _PASSED_OVER:
-            if _set_count(-1) >= 0:
-                _set_count(1)
-            callback = sys._getframe(1).f_locals.get("prior")  # Within a step in pieces, that is ours.
-        return stock(callback)
-
-    with mock.patch.object(eval_frame, "_callback_from_stance", choose):
+    with mock.patch.object(eval_frame, "_callback_from_stance", _choose):
         yield
+
+
+def _choose(callback: Any) -> Any:
+    if callback and _backend_of(callback) in _PASSED_OVER:
+        if _set_count(-1) >= 0:
+            _set_count(1)
+        callback = sys._getframe(1).f_locals.get("prior")  # Within a step in pieces, that is ours.
+    # Any other stance is meant for the user's compiles, and would hand our frames to another backend.
+    return None if eval_frame._stance.stance == "force_eager" else callback
 
 
 def _backend_of(callback: Any) -> str | None:

@@ -194,7 +194,8 @@ def value_of(variable: Any) -> Any:
 
 
 def is_switched_off() -> bool:
-    return os.environ.get("TORCHDYNAMO_DISABLE") == "1" or torch._dynamo.config.disable
+    is_eager = torch._dynamo.eval_frame._stance.stance == "force_eager"
+    return is_eager or os.environ.get("TORCHDYNAMO_DISABLE") == "1" or torch._dynamo.config.disable
 
 
 def present_line() -> str | None:
