@@ -7,9 +7,13 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import lightning as L
 import pytest
 import torch
-from harness import Net, fit, loader, marked_line, matches_cpu
+from harness import Net, assert_same, fit, loader, marked_line, matches_cpu, on_device
+from torch.nn import functional as F
+
+import sparkgap.fabric
 
 pytestmark = pytest.mark.xla
 
@@ -106,3 +110,44 @@ def test_an_index_is_checked_in_another_thread_too():
     with pytest.raises(IndexError, match="out of range") as caught:
         fit(Careless, max_steps=1)
     assert marked_line(look_up) in str(caught.value)
+
+
+@pytest.mark.parametrize("mark", [sparkgap.fabric.replay, lambda step: step], ids=["whole", "in pieces"])
+def test_a_fabric_loop_is_compiled_on_another_thread_too(mark):
+    def step(x, y):
+        fabric.backward(F.cross_entropy(module(x), y))
+        optimizer.step()
+
+    fabric, module = L.Fabric(**on_device(sparkgap.fabric)), Net().net
+    try:
+        module, optimizer = fabric.setup(module, torch.optim.SGD(module.parameters(), lr=0.1))
+        with ThreadPoolExecutor(1) as pool:
+            list(pool.map(mark(step), *zip(*fabric.setup_dataloaders(loader(3)), strict=True)))
+        report = fabric.strategy.report()
+    finally:
+        fabric.strategy.teardown()
+    assert (report.replayed_steps + report.pieced_steps, report.traced_steps) == (3, 0)
+
+
+def test_actors_call_a_module_of_fabrics_while_another_learns():
+    def train(fabric):
+        def step(x, y):
+            fabric.backward(F.cross_entropy(learner(x), y))
+            optimizer.step()
+
+        L.seed_everything(0, verbose=False)
+        actor, learner = fabric.setup(Net().net), Net().net
+        learner, optimizer = fabric.setup(learner, torch.optim.SGD(learner.parameters(), lr=0.1))
+        act, learn, actions = torch.no_grad()(lambda x: actor(x).cpu()), sparkgap.fabric.replay(step), []
+        with ThreadPoolExecutor(2) as pool:
+            for x, y in fabric.setup_dataloaders(loader(6)):
+                actions.append(pool.submit(act, x))
+                learn(x, y)
+        return [each.result() for each in actions], [each.detach().cpu() for each in learner.parameters()]
+
+    fabric = L.Fabric(**on_device(sparkgap.fabric))
+    try:
+        found = train(fabric)
+    finally:
+        fabric.strategy.teardown()
+    assert_same(found, train(L.Fabric(accelerator="cpu")), 2e-5)

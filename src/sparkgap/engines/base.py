@@ -159,6 +159,12 @@ class ReplayEngine(Engine):
         for target, value in zip(targets, values, strict=True):
             self.fill(target, value)
 
+    def take_thread(self) -> None:
+        """Say that this thread runs steps, as a Fabric loop may on another than the one that has started the run."""
+
+    def compiles_on_this_thread(self) -> bool:
+        return True
+
     def pool(self, inputs: Sequence[Tensor]) -> None:
         """Say that a program is about to be compiled which will always get the parameters among these."""
 

@@ -85,6 +85,7 @@ class Step:
         Also in a step that is not replayed whole: within Dynamo or torch's C++, it can get lost or end the process.
         """
         self._session.interrupt.hold()
+        self._engine.take_thread()
         self._session.metrics.catch_up()
         batch = tensors_in((args, kwargs))
         key = shapes.signature(batch)

@@ -112,6 +112,12 @@ class XLAEngine(LazyDevice):
         self._fillers.clear()
         self._ahead, self.last_draws = [], ()
 
+    def take_thread(self) -> None:
+        other_threads.stop_taking_turns()
+
+    def compiles_on_this_thread(self) -> bool:
+        return not other_threads.is_taking_turns()
+
     def new_compiles(self) -> list[float]:
         counter = private.graphs.compile_count()
         # Users may clear torch_xla's counters at any time.

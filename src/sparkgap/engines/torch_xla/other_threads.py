@@ -4,10 +4,11 @@ import functools
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -19,6 +20,7 @@ from sparkgap.engines.base import names_xla_device
 _kept: dict[int, Tensor] = {}
 """What those threads have used. A search for live tensors would revive one that a thread is halfway through freeing."""
 _REFERENCES_OF_OURS = 2
+_local = threading.local()
 
 
 @shared
@@ -33,7 +35,8 @@ def taking_turns() -> Iterator[None]:
 
         def run_in_turn() -> None:
             del thread.run
-            with _InTurn():
+            with ExitStack() as _local.mode:
+                _local.mode.enter_context(_InTurn())
                 run()
 
         if thread.ident is None:
@@ -45,6 +48,17 @@ def taking_turns() -> Iterator[None]:
             yield
     finally:
         free_unused()
+
+
+def is_taking_turns() -> bool:
+    """Dynamo can compile nothing on such a thread."""
+    return hasattr(_local, "mode")
+
+
+def stop_taking_turns() -> None:
+    if is_taking_turns():
+        vars(_local).pop("mode").close()
+        torch.autograd.set_multithreading_enabled(False)  # As on the thread that has started the run.
 
 
 @in_turn

@@ -122,5 +122,7 @@ def _forward(steps: "weakref.ref[FabricSteps]", call: Callable[..., Any], /, *ar
         return call(*args, **kwargs)
     assert owner.session.pieces
     interrupts.make_handlers_patient()
+    if torch.is_grad_enabled():
+        owner.session.engine.take_thread()
     owner.session.metrics.catch_up()
     return owner.session.pieces.call(call, *args, **kwargs)

@@ -41,7 +41,7 @@ class Pieces:
         self._since: float | None = None
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if not frames.can_compile():
+        if not (frames.can_compile() and self.engine.compiles_on_this_thread()):
             return function(*args, **kwargs)
         self._depth += 1
         try:

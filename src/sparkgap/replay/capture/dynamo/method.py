@@ -92,6 +92,7 @@ class GuardedMethod:
         try:
             self._interception = Interception(self._policy)
             with (
+                convert_frame.compile_lock,  # The patches below hold for all threads.
                 settings.compiling(),
                 attributes.assigning_data(),
                 attributes.making_leaves(),

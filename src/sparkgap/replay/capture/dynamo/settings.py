@@ -63,6 +63,7 @@ _CONFIG = {
     "suppress_errors": False,
     "capture_scalar_outputs": False,
     "capture_dynamic_output_shape_ops": False,
+    "force_parameter_static_shapes": True,
     # A Python number that changes becomes an input of the graph. Importing torch_xla turns that off.
     "automatic_dynamic_shapes": True,
     "specialize_float": False,
