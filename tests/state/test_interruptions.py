@@ -1,5 +1,6 @@
 """SIGTERM, Ctrl-C and exceptions."""
 
+import multiprocessing
 import re
 import signal
 import threading
@@ -206,3 +207,13 @@ def test_a_handler_waits_until_an_unmarked_forward_pass_has_compiled(engine, mon
         fabric.strategy.teardown()
         assert signal.signal(signal.SIGUSR2, previous) is read_weights
     assert_same(seen[0], bias)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_process_that_is_forked_amid_a_step_takes_its_signals():
+    with restoring_handlers():
+        HeldInterrupt().hold()
+        child = multiprocessing.get_context("fork").Process(target=signal.raise_signal, args=(signal.SIGINT,))
+        child.start()
+        child.join()
+    assert child.exitcode == 1

@@ -25,8 +25,6 @@ _handler_of = importlib.import_module("_signal").getsignal
 
 _holds: set["HeldInterrupt"] = set()
 _waiting: dict[int, Callable[..., Any]] = {}
-os.register_at_fork(after_in_child=_holds.clear)
-os.register_at_fork(after_in_child=_waiting.clear)
 
 
 class HeldInterrupt:
@@ -54,10 +52,18 @@ def restoring_handlers() -> Iterator[None]:
     try:
         yield
     finally:
-        _waiting.clear()
-        for number in _SIGNALS if _is_main_thread() else ():
-            if type(handler := signal.getsignal(number)) is _Patient:
-                signal.signal(number, handler.stock)
+        _restore()
+
+
+def _restore() -> None:
+    _holds.clear()
+    _waiting.clear()
+    for number in _SIGNALS if _is_main_thread() else ():
+        if type(handler := _handler_of(number)) is _Patient:
+            signal.signal(number, handler.stock)
+
+
+os.register_at_fork(after_in_child=_restore)  # A process that a step has forked never sees that step end.
 
 
 class _Patient:
