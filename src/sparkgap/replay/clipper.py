@@ -80,7 +80,7 @@ def _clamp(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _clipper_for(grads: list[Tensor]) -> Clipper | None:
-    clippers = () if torch.compiler.is_compiling() else reversed(list(_active))
+    clippers = () if torch.compiler.is_dynamo_compiling() else reversed(list(_active))
     return next((clipper for clipper in clippers if clipper.takes(grads)), None)
 
 

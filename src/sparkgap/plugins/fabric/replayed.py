@@ -31,7 +31,7 @@ class ReplayedStep(Generic[_P, _T]):
         self._own_strategy: SingleDeviceXLAStrategy | None = None
 
     def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _T:
-        steps = None if torch.compiler.is_compiling() else self._find_steps(tensors_in((args, kwargs)))
+        steps = None if torch.compiler.is_dynamo_compiling() else self._find_steps(tensors_in((args, kwargs)))
         if steps is None or steps.is_in_step:
             return self._function(*args, **kwargs)
         if self._step is None or steps is not self._steps:

@@ -45,7 +45,7 @@ _serial = itertools.count()
 
 
 def _entry(self: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if not torch.compiler.is_compiling():
+    if not torch.compiler.is_dynamo_compiling():
         return MISS
     # Dynamo does not guard the hooks for all modules unless it is made to read them.
     _ = [*_modules._global_forward_pre_hooks, *_modules._global_forward_hooks]
