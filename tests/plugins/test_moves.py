@@ -3,11 +3,14 @@
 import copy
 import io
 
+import lightning as L
 import pytest
 import torch
-from harness import Net, matches_cpu
+from harness import Net, assert_same, loader, matches_cpu, on_device
 from torch import nn
 from torch.nn.utils import parametrize
+
+import sparkgap.fabric
 
 pytestmark = pytest.mark.xla
 
@@ -129,3 +132,24 @@ def test_a_parametrization_comes_and_goes(replay):
                 parametrize.remove_parametrizations(self.net[0], "weight")
 
     matches_cpu(Bounded, replay, max_steps=5)
+
+
+def test_a_fabric_loop_goes_on_after_a_visit_to_the_host_and_a_load():
+    def train(fabric):
+        L.seed_everything(0, verbose=False)
+        plain = Net().net
+        module, optimizer = fabric.setup(plain, torch.optim.Adam(plain.parameters(), lr=0.1))
+        for x, y in fabric.setup_dataloaders(loader(3)):
+            fabric.backward(nn.functional.cross_entropy(module(x), y))
+            optimizer.step()
+            torch.save({name: value / 2 for name, value in plain.cpu().state_dict().items()}, file := io.BytesIO())
+            file.seek(0)
+            plain.to(fabric.device).load_state_dict(torch.load(file, map_location=fabric.device))
+        return [each.detach().cpu() for each in plain.parameters()]
+
+    fabric = L.Fabric(**on_device(sparkgap.fabric))
+    try:
+        found = train(fabric)
+    finally:
+        fabric.strategy.teardown()
+    assert_same(found, train(L.Fabric(accelerator="cpu")), 2e-5)

@@ -209,6 +209,21 @@ def test_a_handler_waits_until_an_unmarked_forward_pass_has_compiled(engine, mon
     assert_same(seen[0], bias)
 
 
+@xla
+def test_ctrl_c_waits_until_an_unmarked_forward_pass_has_compiled(engine, monkeypatch):
+    fabric, finished = L.Fabric(**on_device(sparkgap.fabric)), []
+    engine.before_compiles(monkeypatch, lambda *_: finished or signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr("sparkgap.state.interrupts._send_again", lambda *_: None)  # The next call is to deliver it.
+    try:
+        module, x = fabric.setup(Net().net), torch.ones(3, 16, device=fabric.device)
+        with pytest.raises(KeyboardInterrupt), torch.no_grad():
+            for _ in range(2):
+                finished.append(module(x))
+        assert_same([each.cpu() for each in finished], [module(x).detach().cpu()], 1e-6)
+    finally:
+        fabric.strategy.teardown()
+
+
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_process_that_is_forked_amid_a_step_takes_its_signals():
     with restoring_handlers():

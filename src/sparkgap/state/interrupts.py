@@ -16,7 +16,8 @@ from typing import Any
 from sparkgap.core import locations
 from sparkgap.core.environment import shared
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, signal.SIGTERM, signal.SIGINT)
+"""In the order of their delivery. The last are likeliest to raise."""
 _HALFWAY = tuple(os.path.join(locations.OURS, folder, "") for folder in ("core", "engines", "replay", "state"))
 """Code that a handler must not interrupt between steps either. Tensors may be stand-ins there, or on their way."""
 _RETRY_SECONDS = 0.005
@@ -31,18 +32,23 @@ class HeldInterrupt:
     """Between `hold` and `release`, signals wait. Only a second Ctrl-C takes effect at once."""
 
     def hold(self) -> None:
-        if self not in _holds and make_handlers_patient():
+        if self not in _holds and _is_main_thread():
+            _make_handlers_patient()
             _holds.add(self)
 
     def release(self, deliver: bool = True) -> None:
-        if self not in _holds:
-            return
-        _holds.remove(self)
-        if not deliver:
-            _waiting.clear()
-        while _waiting and not _holds:
-            number = max(_waiting, key=_SIGNALS.index)  # Ctrl-C comes last, as it raises.
-            _waiting.pop(number)(number, None)
+        if self in _holds:
+            _holds.remove(self)
+            if not deliver:
+                _waiting.clear()
+            _deliver()
+
+
+def between_calls() -> None:
+    """For a loop without marked steps, whose time may go almost wholly into our code."""
+    if _is_main_thread():
+        _make_handlers_patient()
+        _deliver()
 
 
 @shared
@@ -55,44 +61,47 @@ def restoring_handlers() -> Iterator[None]:
         _restore()
 
 
-def _restore() -> None:
-    _holds.clear()
-    _waiting.clear()
-    for number in _SIGNALS if _is_main_thread() else ():
-        if type(handler := _handler_of(number)) is _Patient:
-            signal.signal(number, handler.stock)
-
-
-os.register_at_fork(after_in_child=_restore)  # A process that a step has forked never sees that step end.
-
-
 class _Patient:
     def __init__(self, stock: Callable[..., Any]) -> None:
         self.stock = stock
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        if number == signal.SIGINT and number in _waiting:
-            del _waiting[number]
+        if number == signal.SIGINT and _waiting.pop(number, None) is not None:
             _holds.clear()
             self.stock(number, frame)
         elif _holds:
             _waiting[number] = self.stock
-        elif number != signal.SIGINT and frame and _is_halfway(frame):
-            retry = threading.Timer(_RETRY_SECONDS, signal.pthread_kill, (threading.get_ident(), number))
-            retry.daemon = True
-            retry.start()
+        elif frame and _is_halfway(frame):
+            _waiting[number] = self.stock
+            threading.Timer(_RETRY_SECONDS, _send_again, (number, threading.get_ident())).start()
         else:
             self.stock(number, frame)
 
 
-def make_handlers_patient() -> bool:
-    """Lightning, a notebook or the user may have set others since. Returns whether this thread gets the signals."""
-    if not _is_main_thread():
-        return False
+def _make_handlers_patient() -> None:
+    """Lightning, a notebook or the user may have set others since."""
     for number in _SIGNALS:
         if callable(handler := _handler_of(number)) and type(handler) is not _Patient:
             signal.signal(number, _Patient(handler))
-    return True
+
+
+def _restore() -> None:
+    _holds.clear()
+    for number in _SIGNALS if _is_main_thread() else ():
+        if type(handler := _handler_of(number)) is _Patient:
+            signal.signal(number, handler.stock)
+
+
+def _deliver() -> None:
+    due = [(number, _waiting.pop(number, None)) for number in _SIGNALS] if _waiting and not _holds else []
+    for number, handler in due:
+        if handler is not None:
+            handler(number, None)
+
+
+def _send_again(number: int, thread: int) -> None:
+    if _waiting.pop(number, None) is not None:
+        signal.pthread_kill(thread, number)
 
 
 def _is_main_thread() -> bool:
@@ -101,3 +110,8 @@ def _is_main_thread() -> bool:
 
 def _is_halfway(frame: FrameType) -> bool:
     return any(each.f_code.co_filename.startswith(_HALFWAY) for each, _ in traceback.walk_stack(frame))
+
+
+# A process that a step has forked never sees that step end.
+os.register_at_fork(after_in_child=_restore)
+os.register_at_fork(after_in_child=_waiting.clear)

@@ -121,7 +121,7 @@ def _forward(steps: "weakref.ref[FabricSteps]", call: Callable[..., Any], /, *ar
     if owner is None or not owner.is_active or not owner.is_in_forward or torch.is_anomaly_enabled():
         return call(*args, **kwargs)
     assert owner.session.pieces
-    interrupts.make_handlers_patient()
+    interrupts.between_calls()
     if torch.is_grad_enabled():
         owner.session.engine.take_thread()
     owner.session.metrics.catch_up()

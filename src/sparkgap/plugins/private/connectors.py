@@ -64,6 +64,8 @@ def _wrap(package: str, module: ModuleType) -> None:
             stock_init(**flags)
         if hasattr(self.accelerator, "_adapt_flags"):  # Libraries pass this flag to `torch.device`.
             self._accelerator_flag = self.accelerator.backend.device_at().type
+            if not is_fabric:
+                _accept_compiled_modules(package)
 
     @functools.wraps(stock_precision)
     def precision(self: Any) -> Any:
@@ -76,7 +78,6 @@ def _wrap(package: str, module: ModuleType) -> None:
     connector.__init__, connector._check_and_init_precision = init, precision
     if not is_fabric:
         register_post_import_hook(_wrap_profiler, f"{package}.trainer.setup")
-        register_post_import_hook(_accept_compiled_modules, f"{package}.trainer.trainer")
 
 
 def _wrap_profiler(setup: Any) -> None:
@@ -89,7 +90,10 @@ def _wrap_profiler(setup: Any) -> None:
     setup._init_profiler = init_profiler
 
 
-def _accept_compiled_modules(trainer: Any) -> None:
+@functools.cache
+def _accept_compiled_modules(package: str) -> None:
+    """Not at the connector's import, which comes amid that of the Trainer."""
+    trainer: Any = import_module(f"{package}.trainer.trainer")
     stock = trainer._verify_strategy_supports_compile
 
     @functools.wraps(stock)
