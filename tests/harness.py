@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 import warnings
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 import sparkgap
+import sparkgap.fabric
 from sparkgap.report.record import Report
 
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False, "enable_model_summary": False}
@@ -145,6 +147,22 @@ def matches_cpu(make, replay=True, tolerance=2e-5, **options):
     expected, run = fit(make, "cpu", **options), fit(make, replay, **options)
     assert_same(run.observed(), expected.observed(), tolerance)
     return run
+
+
+@contextmanager
+def device_fabric():
+    fabric = L.Fabric(**on_device(sparkgap.fabric))
+    try:
+        yield fabric
+    finally:
+        fabric.strategy.teardown()
+
+
+def fabric_matches_cpu(train):
+    """`train` takes a Fabric, and returns what to compare."""
+    with device_fabric() as fabric:
+        found = train(fabric)
+    assert_same(found, train(L.Fabric(accelerator="cpu")), 2e-5)
 
 
 def assert_same(actual, expected, tolerance=0.0, path="result"):

@@ -10,7 +10,15 @@ from concurrent.futures import ThreadPoolExecutor
 import lightning as L
 import pytest
 import torch
-from harness import Net, assert_same, fit, loader, marked_line, matches_cpu, on_device
+from harness import (
+    Net,
+    device_fabric,
+    fabric_matches_cpu,
+    fit,
+    loader,
+    marked_line,
+    matches_cpu,
+)
 from torch.nn import functional as F
 
 import sparkgap.fabric
@@ -118,14 +126,12 @@ def test_a_fabric_loop_is_compiled_on_another_thread_too(mark):
         fabric.backward(F.cross_entropy(module(x), y))
         optimizer.step()
 
-    fabric, module = L.Fabric(**on_device(sparkgap.fabric)), Net().net
-    try:
+    with device_fabric() as fabric:
+        module = Net().net
         module, optimizer = fabric.setup(module, torch.optim.SGD(module.parameters(), lr=0.1))
         with ThreadPoolExecutor(1) as pool:
             list(pool.map(mark(step), *zip(*fabric.setup_dataloaders(loader(3)), strict=True)))
         report = fabric.strategy.report()
-    finally:
-        fabric.strategy.teardown()
     assert (report.replayed_steps + report.pieced_steps, report.traced_steps) == (3, 0)
 
 
@@ -145,9 +151,4 @@ def test_actors_call_a_module_of_fabrics_while_another_learns():
                 learn(x, y)
         return [each.result() for each in actions], [each.detach().cpu() for each in learner.parameters()]
 
-    fabric = L.Fabric(**on_device(sparkgap.fabric))
-    try:
-        found = train(fabric)
-    finally:
-        fabric.strategy.teardown()
-    assert_same(found, train(L.Fabric(accelerator="cpu")), 2e-5)
+    fabric_matches_cpu(train)

@@ -56,6 +56,7 @@ def test_generators_stay_of_torchs_own_class():
 
         made = torch.Generator(scores.device)
         kinds = [isinstance(each, kind) for each in (made, Own()) for kind in (torch.Generator, Own)]
+        kinds += [issubclass(stock, torch.Generator), issubclass(stock, Own)]
         return type(made) is stock, b"sparkgap" in pickle.dumps(made), kinds
 
     assert matches_cpu(seeing(look, "on_train_batch_start"), max_steps=1).module.seen[0][:2] == (True, False)

@@ -6,11 +6,9 @@ import io
 import lightning as L
 import pytest
 import torch
-from harness import Net, assert_same, loader, matches_cpu, on_device
+from harness import Net, device_fabric, fabric_matches_cpu, loader, matches_cpu
 from torch import nn
 from torch.nn.utils import parametrize
-
-import sparkgap.fabric
 
 pytestmark = pytest.mark.xla
 
@@ -112,6 +110,14 @@ def test_loaded_tensors_share_their_memory_as_in_the_file():
     assert matches_cpu(Loading, max_steps=1).module.seen == [[2, 2, 2]]
 
 
+def test_a_sparse_tensor_in_a_file_is_refused_by_name():
+    torch.save({"edges": torch.eye(2).to_sparse()}, file := io.BytesIO())
+    file.seek(0)
+    with device_fabric() as fabric, pytest.raises(NotImplementedError, match="sparse tensor"):
+        fabric.setup(nn.Linear(1, 1))
+        torch.load(file, map_location=fabric.device)
+
+
 def test_a_buffer_that_reads_the_bits_of_another_keeps_its_type():
     class Hashing(Net):
         def __init__(self):
@@ -147,9 +153,4 @@ def test_a_fabric_loop_goes_on_after_a_visit_to_the_host_and_a_load():
             plain.to(fabric.device).load_state_dict(torch.load(file, map_location=fabric.device))
         return [each.detach().cpu() for each in plain.parameters()]
 
-    fabric = L.Fabric(**on_device(sparkgap.fabric))
-    try:
-        found = train(fabric)
-    finally:
-        fabric.strategy.teardown()
-    assert_same(found, train(L.Fabric(accelerator="cpu")), 2e-5)
+    fabric_matches_cpu(train)

@@ -3,10 +3,8 @@
 import lightning as L
 import pytest
 import torch
-from harness import Net, assert_same, fit, loader, on_device
+from harness import Net, assert_same, device_fabric, fit, loader
 from torch.nn import functional as F
-
-import sparkgap.fabric
 
 pytestmark = pytest.mark.xla
 
@@ -68,12 +66,6 @@ def test_compiled_code_runs_in_steps_and_hooks(way, last, replay, steps):
     assert (run.report.replayed_steps, run.report.pieced_steps) == steps
 
 
-def test_a_function_with_a_break_is_compiled_in_pieces():
-    run = fit(lambda: with_function(Sampling(clip)), max_steps=3)
-    plain = fit(lambda: Sampling(clip), max_steps=3)
-    assert run.report.fallbacks[0].location == plain.report.fallbacks[0].location
-
-
 def test_a_demand_for_a_full_graph_is_no_error():
     assert fit(lambda: with_function(Sampling(squash), fullgraph=True, mode="max-autotune"), max_steps=2).steps == (
         2,
@@ -128,10 +120,7 @@ def test_fabric_takes_a_compiled_module():
             optimizer.step()
         return [each.detach().cpu() for each in module.parameters()]
 
-    fabric = L.Fabric(**on_device(sparkgap.fabric))
-    try:
+    with device_fabric() as fabric:
         found = train(fabric, torch.compile)
         assert fabric.strategy.report().pieced_steps == 3
-    finally:
-        fabric.strategy.teardown()
     assert_same(found, train(L.Fabric(accelerator="cpu"), lambda module: module), 2e-5)

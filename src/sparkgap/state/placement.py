@@ -157,7 +157,8 @@ def _upload_once(tensors: Sequence[Tensor], upload: _Transfer) -> dict[int, Tens
     """Map the `id` of each host tensor to its copy. Tensors that are the same memory stay so."""
     groups: dict[tuple[object, ...], list[Tensor]] = {}
     for tensor in tensors:
-        memory = tensor.data_ptr() or id(tensor), tensor.dtype, tensor.shape, tensor.stride()
+        has_data = tensor.layout == torch.strided and tensor.data_ptr()
+        memory = (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()) if has_data else (id(tensor),)
         groups.setdefault(memory, []).append(tensor)
     copies = upload([group[0] for group in groups.values()]) if groups else []
     return {

@@ -58,7 +58,7 @@ def flush() -> None:
 def finish() -> None:
     """Run all the work that has been asked for, and wait for it."""
     flush()
-    jax.block_until_ready(jax.live_arrays(target.current.platform))
+    jax.block_until_ready(jax.live_arrays(target.current.devices[0].platform))
 
 
 def launch(executable: Executable, arguments: list[Array], changes_storage: bool) -> list[Array]:

@@ -16,6 +16,9 @@ class _Stock(type(Generator)):  # type: ignore[misc]
     def __instancecheck__(cls, value: Any) -> bool:
         return isinstance(value, Generator) if cls is _OnHost else super().__instancecheck__(value)
 
+    def __subclasscheck__(cls, kind: type) -> bool:
+        return issubclass(kind, Generator) if cls is _OnHost else super().__subclasscheck__(kind)
+
 
 class _OnHost(Generator, metaclass=_Stock):
     """It makes objects of torch's own class. Their pickles name whatever `torch.Generator` is, hence its names."""
