@@ -1,6 +1,7 @@
 """The private names with which a device is added to torch from Python. They need torch 2.10 or newer."""
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -31,6 +32,24 @@ def add(name: str, module: Any) -> None:
     registration._setup_privateuseone_for_python_backend(name, module, device_guard=torch_guard.make())
     # torch.nn reads this copy of the name to choose its fused transformer kernels, which need nested tensors.
     registration._privateuse1_backend_name = _UNNAMED
+    if torch.__version__ < "2.13":
+        _settle_cuda_guard()
+
+
+def _settle_cuda_guard() -> None:
+    """Without a GPU, Dynamo gives CUDA a guard that dies with its thread, and a later compile ends the process."""
+
+    def settle_and_stay() -> None:
+        _C._ensureCUDADeviceGuardSet()
+        is_settled.set()
+        threading.Event().wait()
+
+    if threading.current_thread() is threading.main_thread():
+        _C._ensureCUDADeviceGuardSet()
+    else:
+        is_settled = threading.Event()
+        threading.Thread(target=settle_and_stay, daemon=True).start()
+        is_settled.wait()
 
 
 def tensor_without_data(
