@@ -6,7 +6,6 @@ import os
 import signal
 import subprocess
 import sys
-import threading
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from datetime import timedelta
@@ -18,6 +17,7 @@ import torch
 from torch import Tensor, distributed
 
 from sparkgap.core.environment import script_runner
+from sparkgap.core.threads import is_main_thread
 
 _PR_SET_PDEATHSIG = 1
 
@@ -33,7 +33,7 @@ class Averaging(NamedTuple):
 
 def start(command: list[str], environment: dict[str, str], folder: str | None) -> "subprocess.Popen[bytes]":
     # Linux sends the signal when the thread that started the child ends.
-    can_tie = sys.platform == "linux" and threading.current_thread() is threading.main_thread()
+    can_tie = sys.platform == "linux" and is_main_thread()
     tie = partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, signal.SIGKILL) if can_tie else None
     child = subprocess.Popen(_as_started(command), env=environment, cwd=folder, preexec_fn=tie)
     atexit.register(_see_off, child)

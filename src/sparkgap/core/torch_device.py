@@ -10,6 +10,7 @@ from torch import Tensor, UntypedStorage
 from torch.utils import backend_registration
 
 from sparkgap.core import torch_guard, torch_operators
+from sparkgap.core.threads import is_main_thread
 
 KEY = "PrivateUse1"
 _UNNAMED = "privateuseone"
@@ -44,7 +45,7 @@ def _settle_cuda_guard() -> None:
         is_settled.set()
         threading.Event().wait()
 
-    if threading.current_thread() is threading.main_thread():
+    if is_main_thread():
         _C._ensureCUDADeviceGuardSet()
     else:
         is_settled = threading.Event()

@@ -15,6 +15,8 @@ from typing import Any
 
 import torch
 
+from sparkgap.core.threads import is_main_thread
+
 _C: Any = torch._C
 _TYPE = _C._autograd.DeviceType.PrivateUse1
 _RETRY_SECONDS = 0.001
@@ -33,8 +35,7 @@ def make() -> Any:
 
 def protect_from_ctrl_c() -> None:
     """Replace Python's own handler, which a notebook puts back for each cell, with one that waits for the answer."""
-    is_main = threading.current_thread() is threading.main_thread()
-    if is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+    if is_main_thread() and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, _on_ctrl_c)
 
 

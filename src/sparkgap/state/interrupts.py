@@ -15,6 +15,7 @@ from typing import Any
 
 from sparkgap.core import locations
 from sparkgap.core.environment import shared
+from sparkgap.core.threads import is_main_thread
 
 _SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, signal.SIGTERM, signal.SIGINT)
 """In the order of their delivery. The last are likeliest to raise."""
@@ -32,7 +33,7 @@ class HeldInterrupt:
     """Between `hold` and `release`, signals wait. Only a second Ctrl-C takes effect at once."""
 
     def hold(self) -> None:
-        if self not in _holds and _is_main_thread():
+        if self not in _holds and is_main_thread():
             _make_handlers_patient()
             _holds.add(self)
 
@@ -46,7 +47,7 @@ class HeldInterrupt:
 
 def between_calls() -> None:
     """For a loop without marked steps, whose time may go almost wholly into our code."""
-    if _is_main_thread():
+    if is_main_thread():
         _make_handlers_patient()
         _deliver()
 
@@ -87,7 +88,7 @@ def _make_handlers_patient() -> None:
 
 def _restore() -> None:
     _holds.clear()
-    for number in _SIGNALS if _is_main_thread() else ():
+    for number in _SIGNALS if is_main_thread() else ():
         if type(handler := _handler_of(number)) is _Patient:
             signal.signal(number, handler.stock)
 
@@ -102,10 +103,6 @@ def _deliver() -> None:
 def _send_again(number: int, thread: int) -> None:
     if _waiting.pop(number, None) is not None:
         signal.pthread_kill(thread, number)
-
-
-def _is_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()
 
 
 def _is_halfway(frame: FrameType) -> bool:

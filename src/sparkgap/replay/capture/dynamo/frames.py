@@ -67,9 +67,8 @@ _ALWAYS_OUTSIDE = (
     _OPTIMIZERS,
     inspect.getfile(torchmetrics.Metric),
     inspect.getfile(torchmetrics.MetricCollection),
-    *locations.folders_of(
-        "safetensors"
-    ),  # It writes from addresses, whose tensors only a list that it never reads keeps alive.
+    # It writes from addresses, whose tensors only a list that it never reads keeps alive.
+    *locations.folders_of("safetensors"),
 )
 _ADDRESSES = {"data_ptr", "ctypes"}
 """Dynamo frees a variable after its last use, although its address may be in use for longer."""

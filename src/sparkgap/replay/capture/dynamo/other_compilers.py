@@ -9,6 +9,7 @@ from unittest import mock
 from torch._dynamo import eval_frame
 
 from sparkgap.core.environment import shared
+from sparkgap.replay.capture.dynamo import settings
 
 _PASSED_OVER = ("inductor", "openxla")
 """Not the other backends, as torch itself needs those to export a model and for `torch.cond`."""
@@ -29,7 +30,7 @@ def _choose(callback: Any) -> Any:
             _set_count(1)
         callback = sys._getframe(1).f_locals.get("prior")  # Within a step in pieces, that is ours.
     # Any other stance is meant for the user's compiles, and would hand our frames to another backend.
-    return None if eval_frame._stance.stance == "force_eager" else callback
+    return None if settings.is_forced_eager() else callback
 
 
 def _backend_of(callback: Any) -> str | None:

@@ -194,9 +194,12 @@ def value_of(variable: Any) -> Any:
     return torch.Tensor if isinstance(variable.realize(), TensorVariable) else object_of(variable)
 
 
+def is_forced_eager() -> bool:
+    return torch._dynamo.eval_frame._stance.stance == "force_eager"
+
+
 def is_switched_off() -> bool:
-    is_eager = torch._dynamo.eval_frame._stance.stance == "force_eager"
-    return is_eager or os.environ.get("TORCHDYNAMO_DISABLE") == "1" or torch._dynamo.config.disable
+    return is_forced_eager() or os.environ.get("TORCHDYNAMO_DISABLE") == "1" or torch._dynamo.config.disable
 
 
 def present_line() -> str | None:
