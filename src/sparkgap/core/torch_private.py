@@ -32,6 +32,9 @@ lazy_value: Callable[[Tensor], Tensor] = torch._from_functional_tensor
 version: Callable[[Tensor], int] = attrgetter("_version")
 """A number that rises when a tensor is changed in place."""
 
+dict_version: Callable[[dict[Any, Any]], int] = torch._C._dynamo.guards.dict_version
+"""A number that changes with each change of a dictionary that has entries, and that no other dictionary has."""
+
 BEFORE_ASSIGNING_DATA = "_has_compatible_shallow_copy_type"
 """The one operator that `tensor.data = value` calls."""
 
@@ -83,6 +86,17 @@ def swap_contents(tensor: Tensor, other: Tensor) -> None:
         tensor._backward_hooks = hooks
     if late_hooks is not None:
         tensor._post_accumulate_grad_hooks = late_hooks
+
+
+def on_swap(listener: Callable[[], None]) -> AbstractContextManager[Any]:
+    """Report each `swap_contents` and `torch.utils.swap_tensors`, which call no operator."""
+    stock = torch._C._swap_tensor_impl
+
+    def swap(tensor: Tensor, other: Tensor) -> None:
+        stock(tensor, other)
+        listener()
+
+    return mock.patch.object(torch._C, "_swap_tensor_impl", swap)
 
 
 def have_gradient_hooks(tensors: list[Tensor]) -> bool:

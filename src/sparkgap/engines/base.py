@@ -159,6 +159,10 @@ class ReplayEngine(Engine):
         for target, value in zip(targets, values, strict=True):
             self.fill(target, value)
 
+    def arrangement(self) -> object:
+        """It equals an earlier answer only if no tensor on the device has got other memory since, or another shape."""
+        return object()
+
     def take_thread(self) -> None:
         """Say that this thread runs steps, as a Fabric loop may on another than the one that has started the run."""
 

@@ -4,7 +4,6 @@ The optimizer state and the gradients of small parameters travel as a few flat t
 of these, which take no work until they are read.
 """
 
-import operator
 import sys
 import weakref
 from collections.abc import Callable, Sequence
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor
 
 from sparkgap.core import torch_private
+from sparkgap.core.memo import are_same
 from sparkgap.engines.base import ReplayEngine
 
 _on_device: "weakref.WeakSet[Pack]" = weakref.WeakSet()
@@ -24,6 +24,8 @@ class Pack:
         self.flat, self._shapes = flat, list(shapes)
         self.views = list(flat.unbind()) if flat.is_cpu else engine.split(flat, shapes)
         self._probes = (Tensor.data_ptr,) if flat.is_cpu else engine.place_probes
+        self._arrangement = object if flat.is_cpu else engine.arrangement
+        self._last_intact: object = None
         self._places = self._find_places()
         self._holders = self._count_holders()
         if not flat.is_cpu:
@@ -38,15 +40,15 @@ class Pack:
 
     def holds(self, tensors: Sequence[object]) -> bool:
         """Whether these are still the views, none replaced, rearranged or given other data."""
-        return len(tensors) == len(self.views) and all(map(operator.is_, tensors, self.views)) and self._is_intact()
+        return are_same(tensors, self.views) and self.is_intact()
 
     def is_reusable(self) -> bool:
         """Whether nobody else could notice a change of the data."""
-        return self._is_intact() and self._count_holders() == self._holders
+        return self.is_intact() and self._count_holders() == self._holders
 
     def starts(self) -> dict[int, int]:
         """Where each view begins in `flat`, by `id`. It is empty once any of them has another place or shape."""
-        if not self._is_intact() or [view.shape for view in self.views] != self._shapes:
+        if not self.is_intact() or [view.shape for view in self.views] != self._shapes:
             return {}
         return dict(zip(map(id, self.views), accumulate(map(Tensor.numel, self.views), initial=0), strict=False))
 
@@ -55,8 +57,13 @@ class Pack:
         for view in self.views:
             torch_private.swap_contents(view, view.clone())
 
-    def _is_intact(self) -> bool:
-        return self._find_places() == self._places
+    def is_intact(self) -> bool:
+        """Whether each view still shows its stretch of `flat`."""
+        arrangement = self._arrangement()
+        if arrangement != self._last_intact and self._find_places() != self._places:
+            return False
+        self._last_intact = arrangement
+        return True
 
     def _find_places(self) -> list[list[object]]:
         return [list(map(probe, self.views)) for probe in self._probes]

@@ -14,6 +14,7 @@ from torch import Tensor, fx
 from torch.autograd.graph import increment_version
 
 from sparkgap.core import locations, torch_private
+from sparkgap.core.memo import are_same
 from sparkgap.engines import traces
 from sparkgap.engines.base import HostRoundTrip, Rehearsal, ReplayEngine, TensorFunction, Uncompilable
 from sparkgap.engines.packs import Pack
@@ -110,6 +111,8 @@ class Programs:
         self._programs: dict[Hashable, TensorFunction | Unreplayable] = {}
         self._rehearsals: dict[Hashable, Rehearsal | Unreplayable] = {}
         self._grad_packs: dict[Hashable, dict[int, Pack]] = {}
+        self._updated: dict[StepGraph | None, tuple[int, ...]] = {}
+        """Where the parameters of the latest update were among a graph's inputs."""
         self._pieces: dict[StepGraph, Callable[..., Sequence[Tensor]]] = {}
 
     def release(self) -> None:
@@ -153,11 +156,13 @@ class Programs:
         """
         if not update and not summed:
             return self.launch_with(recording, objective, None, ())[0]
-        position = dict(zip(map(id, recording.inputs), count())).__getitem__
-        fusion, rest = _Fusion(tuple(map(position, map(id, summed)))), [tensor.grad for tensor in summed]
+        fusion, rest = _Fusion(_positions(summed, recording.inputs)), [tensor.grad for tensor in summed]
         if not update:
             return self.launch_with(recording, objective, fusion, rest)[0]
-        fusion = _Fusion(fusion.summed, tuple(map(position, map(id, update.parameters))), update.layout, clipping)
+        updated = self._updated.get(recording.graph, ())
+        if not are_same(update.parameters, list(map(recording.inputs.__getitem__, updated))):
+            updated = self._updated[recording.graph] = _positions(update.parameters, recording.inputs)
+        fusion = _Fusion(fusion.summed, updated, update.layout, clipping)
         outcome, results = self.launch_with(recording, objective, fusion, [*rest, *update.tensors])
         self.conclude(outcome, update, clipping, results, (recording.graph, objective, fusion))
         for parameter in update.parameters if summed else ():
@@ -342,6 +347,10 @@ class Programs:
         grads = dict(zip(reached, combined, strict=True))
         further = ending(Traced(inputs, values, grads), rest) if ending else []
         return [*values, loss, *(grads.get(position) for position in range(len(inputs))), *further]
+
+
+def _positions(tensors: Sequence[Tensor], inputs: Sequence[Tensor]) -> tuple[int, ...]:
+    return tuple(map(dict(zip(map(id, inputs), count())).__getitem__, map(id, tensors))) if tensors else ()
 
 
 def _add_halves(tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -30,7 +30,7 @@ class Updater:
         """Plan an update from the gradients that `learners` are about to get, if a rule can make it."""
         try:
             check_known(optimizer)
-            update = self.planner.plan(optimizer, set(map(id, learners)))
+            update = self.planner.plan(optimizer, learners)
         except Unreplayable:
             return None
         return update if update.parameters else None
@@ -67,7 +67,7 @@ class Updater:
 
     def _by_rule(self, optimizer: Optimizer, replay: bool = True) -> None:
         check_ruled(optimizer)
-        with_grad = {id(parameter) for parameter in parameters_of(optimizer) if parameter.grad is not None}
+        with_grad = [parameter for parameter in parameters_of(optimizer) if parameter.grad is not None]
         self._programs.update(self.planner.plan(optimizer, with_grad), replay)
 
 

@@ -19,7 +19,7 @@ from sparkgap.engines import host
 from sparkgap.engines.base import DeviceLost, Layout, Rehearsal, ReplayEngine, TensorFunction
 from sparkgap.engines.jax import cache, composites, functions, launches, pools, program, target, tensors, transfers
 from sparkgap.engines.jax.target import Target
-from sparkgap.engines.lazy import autocast, bounds, experts, inference, recompute, sparse
+from sparkgap.engines.lazy import autocast, bounds, experts, inference, rearranging, recompute, sparse
 
 _LARGE_BYTES = 2**24
 _FRAMES = 12
@@ -36,6 +36,7 @@ def _kernels_above_autograd() -> Iterator[None]:
             stack.enter_context(sparse.refusing_sparse_tensors(library, KEY))
             experts.route_on_device(library, f"Autograd{KEY}", tensors.is_own)
             bounds.check_indices(library, f"Autograd{KEY}", tensors.is_own)
+            stack.enter_context(rearranging.counting(library, f"Autograd{KEY}"))
         # JAX warns at every fork. A DataLoader's workers never use it.
         stack.enter_context(ignoring_warnings(r"os\.fork\(\) was called"))
         yield
@@ -106,6 +107,9 @@ class JaxEngine(ReplayEngine):
 
     def compile(self, function: TensorFunction, inputs: Sequence[Tensor], keep: Collection[int] = ()) -> TensorFunction:
         return program.Program(function, inputs, keep)
+
+    def arrangement(self) -> int:
+        return rearranging.total()
 
     def pool(self, inputs: Sequence[Tensor]) -> None:
         if self.runs_programs:

@@ -16,6 +16,7 @@ from sparkgap.engines import host
 from sparkgap.engines.jax import arrays, operators, tape, target, tensors, transfers
 from sparkgap.engines.jax.tensors import Value
 from sparkgap.engines.jax.views import Layout
+from sparkgap.engines.lazy import rearranging
 
 aten = torch.ops.aten
 _WITHOUT_DATA = (
@@ -64,6 +65,7 @@ def _checked(dtype: torch.dtype, operator: Operator) -> torch.dtype:
 def _resize_(tensor: Tensor, shape: Sequence[int], memory_format: Any = None) -> Tensor:
     if tensor.shape == tuple(shape) and memory_format is None:
         return tensor
+    rearranging.note()  # `out=` resizes a tensor below autograd.
     storage, offset = tensor.untyped_storage(), int(tensor.storage_offset())
     held, needed = storage.nbytes() // tensor.itemsize, offset + math.prod(shape)
     if needed > held:

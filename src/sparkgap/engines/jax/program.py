@@ -1,6 +1,6 @@
 """Compile a function of tensors into one XLA program, and run it without recording."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from itertools import compress, count
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from sparkgap.core import matmul
+from sparkgap.core.memo import Memo
 from sparkgap.core.threads import in_turn
 from sparkgap.engines.base import DeviceLost, Rehearsal, TensorFunction
 from sparkgap.engines.jax import launches, pools, tape, target, tensors, transfers, views
@@ -18,7 +19,7 @@ from sparkgap.engines.jax.capture import capture
 from sparkgap.engines.jax.target import Executable
 from sparkgap.engines.jax.tensors import Form, Member, Value
 from sparkgap.engines.jax.views import Layout
-from sparkgap.engines.lazy import bounds
+from sparkgap.engines.lazy import bounds, rearranging
 
 _value, _form, _array = attrgetter("value"), attrgetter("form"), attrgetter("array")
 _storage: Any = Tensor.untyped_storage
@@ -88,6 +89,7 @@ class Program:
         self._members = [member for member in members if member]
         self._is_pooled, self._is_single = list(map(bool, members)), [not member for member in members]
         self._pools = list(dict.fromkeys(member.pool.storage for member in self._members))
+        self._pooled: Memo[tuple[list[Any], Hashable]] = Memo()
         self._variants: dict[Any, _Variant] = {}
 
     def _prepare(self, inputs: Sequence[Tensor]) -> tuple[_Variant, list[Any], list[Array]]:
@@ -100,8 +102,10 @@ class Program:
                 self._from_host, transfers.upload([inputs[position] for position in self._from_host]), strict=True
             ):
                 inputs[position] = copy
-        if self._members and list(map(_value, map(_storage, compress(inputs, self._is_pooled)))) != self._members:
-            self._seat(inputs)
+        pooled = list(compress(inputs, self._is_pooled))
+        seats, lying = self._pooled.get(pooled, rearranging.total(), lambda: ([*map(_storage, pooled)], _lying(pooled)))
+        if list(map(_value, seats)) != self._members and not self._seat(inputs):
+            return self._prepare(inputs)
         singles = list(compress(inputs, self._is_single))
         storages = [*map(_storage, singles), *self._pools]
         values = list(map(_value, storages))
@@ -116,28 +120,23 @@ class Program:
             given = list(map(_array, values))
         identities = list(map(id, storages))
         firsts = None if len(set(identities)) == len(identities) else _first_positions(identities)
-        key = (
-            tuple(map(_form, values)),
-            all(map(Tensor.is_contiguous, inputs)) or tuple(map(Tensor.stride, inputs)),
-            tuple(map(Tensor.storage_offset, inputs)),
-            firsts,
-            matmul.precision(),
-        )
+        key = (tuple(map(_form, values)), lying, _lying(singles), firsts, matmul.precision())
         variant = self._variants.get(key)
         if variant is None:
             variant = self._variants[key] = self._compile(inputs, key[0], firsts or tuple(range(len(storages))))
         return variant, storages, given
 
-    def _seat(self, inputs: Sequence[Tensor]) -> None:
-        """Bring the expected members back. If they are now tied or stored in another way, do without pools."""
+    def _seat(self, inputs: Sequence[Tensor]) -> bool:
+        """Bring the expected members back. If they are now tied or stored in another way, do without, and say False."""
         pairs = list(zip(self._members, map(_storage, compress(inputs, self._is_pooled)), strict=True))
         storages, singles = dict(pairs), map(_storage, compress(inputs, self._is_single))
         identities = set(map(id, storages.values()))
         is_tied_alike = len(identities) == len(storages) and identities.isdisjoint(map(id, singles))
         if is_tied_alike and all(storages[member] is each and pools.fits(each.value, member) for member, each in pairs):
             pools.seat(storages)
-        else:
-            self._expect([None] * len(inputs))
+            return True
+        self._expect([None] * len(inputs))
+        return False
 
     def _compile(self, inputs: Sequence[Tensor], stored: Sequence[Form], firsts: tuple[int, ...]) -> _Variant:
         plan, mutated = self._plan, self._mutated
@@ -186,6 +185,12 @@ class Program:
 def _member(tensor: Tensor) -> Member | None:
     value = tensors.value_of(tensor)
     return value if type(value) is Member else None
+
+
+def _lying(inputs: Sequence[Tensor]) -> Hashable:
+    """How tensors of known shapes lie in their storages."""
+    offsets = tuple(map(Tensor.storage_offset, inputs))
+    return all(map(Tensor.is_contiguous, inputs)) or tuple(map(Tensor.stride, inputs)), any(offsets) and offsets
 
 
 def _first_positions(identities: list[int]) -> tuple[int, ...]:

@@ -18,7 +18,7 @@ from sparkgap.core.environment import shared, trim_heap
 from sparkgap.core.threads import in_turn
 from sparkgap.engines import packs
 from sparkgap.engines.base import DeviceLost, Rehearsal, TensorFunction
-from sparkgap.engines.lazy import bounds, inference, recompute
+from sparkgap.engines.lazy import bounds, inference, rearranging, recompute
 from sparkgap.engines.torch_xla import (
     analysis,
     cache,
@@ -30,7 +30,6 @@ from sparkgap.engines.torch_xla import (
     private,
     program,
     reads,
-    rearranging,
     seeds,
 )
 from sparkgap.engines.torch_xla.kernels import install as kernels
@@ -43,12 +42,12 @@ _ASYNC_CLIENT = "PJRT_CPU_ASYNC_CLIENT"
 @contextmanager
 def _kernels(on_host: bool, on_mesh: bool) -> Iterator[None]:
     """The engine's own kernels come last, so they wrap the corrected ones."""
-    with kernels.corrected_kernels(on_host, on_mesh), torch_private.scoped_kernels() as library:
+    with kernels.corrected_kernels(on_host, on_mesh), torch_private.scoped_kernels() as library, ExitStack() as stack:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
             copies.separate_copies(library)
             reads.intercept_reads(library)
-            rearranging.count_rearrangements(library)
+            stack.enter_context(rearranging.counting(library, "AutogradXLA"))
             bounds.check_indices(library, "AutogradXLA", torch_private.is_lazy)
         with private.graphs.around_cuts(cuts.guarded):
             yield
@@ -111,6 +110,9 @@ class XLAEngine(LazyDevice):
         bounds.pending.clear()
         self._fillers.clear()
         self._ahead, self.last_draws = [], ()
+
+    def arrangement(self) -> int:
+        return rearranging.total()
 
     def take_thread(self) -> None:
         other_threads.stop_taking_turns()

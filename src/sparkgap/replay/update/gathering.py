@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, repeat
-from operator import attrgetter, is_
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from sparkgap.core import torch_private
+from sparkgap.core.memo import are_same
 from sparkgap.engines import small
 from sparkgap.engines.base import ReplayEngine
 from sparkgap.engines.packs import Pack
@@ -68,6 +69,25 @@ class _Packed:
 
     members: list[Tensor]
     state: dict[str, Pack] = field(default_factory=dict)
+    _tables: list[dict[Any, Any]] = field(default_factory=list)
+    """The optimizer's state, and its entry for each member."""
+    _stamp: object = None
+
+    def is_in_place(self, update: Update, arrangement: object) -> bool:
+        """Whether the members still have one dtype, and the views for their state."""
+        table = update.optimizer.state
+        if self._tables and self._tables[0] is table and self._stamp == self._stamp_now(arrangement):
+            return all(map(Pack.is_intact, self.state.values()))
+        entries = update.states_of(self.members)
+        holds = all(map(Pack.holds, self.state.values(), _columns(entries, list(self.state))))
+        if not holds or len(set(map(_dtype, self.members))) > 1:
+            return False
+        self._tables = [table, *entries] if isinstance(table, dict) and not update.new_state else []
+        self._stamp = self._stamp_now(arrangement)
+        return True
+
+    def _stamp_now(self, arrangement: object) -> object:
+        return arrangement, list(map(torch_private.dict_version, self._tables))
 
 
 @dataclass
@@ -112,10 +132,11 @@ class Gatherer:
         if key not in self._divisions:
             self._divisions[key] = _Division(self._pack_group(update, group, rule, parameters))
         division, parts = self._divisions[key], []
-        if len(parameters) != len(division.parameters) or not all(map(is_, parameters, division.parameters)):
+        if not are_same(parameters, division.parameters):
             division.divide(parameters)
         for packed in division.packs[:]:
-            if clock := _gather_pack(update, group, rule, packed):
+            applies = tuple(packed.state) == _names(rule) and packed.is_in_place(update, self._engine.arrangement())
+            if applies and (clock := _gather_pack(update, group, rule, packed)):
                 parts.append((rule, len(packed.members), clock))
             else:
                 division.dissolve(packed)
@@ -203,12 +224,7 @@ def _columns(states: list[dict[str, Any]], names: Sequence[str]) -> list[list[An
 
 
 def _gather_pack(update: Update, group: Group, rule: Rule, packed: _Packed) -> Clock | None:
-    """Add a pack to `update` and return its clock, or None if the pack no longer applies."""
-    names = _names(rule)
-    if tuple(packed.state) != names or len(set(map(_dtype, packed.members))) > 1:
-        return None
-    if names and not all(map(Pack.holds, packed.state.values(), _columns(update.states_of(packed.members), names))):
-        return None
+    """Add a pack to `update` and return its clock, or None if its members are no longer in step."""
     clock: Clock = _FIRST if update.new_state and packed.members[0] in update.new_state else _LATER
     if rule.scalar_names:
         scalars = [packed.state[name].flat for name in rule.scalar_names]

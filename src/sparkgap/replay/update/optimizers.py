@@ -1,7 +1,8 @@
 """Turn an optimizer's present groups and state into the inputs of an update."""
 
 import functools
-from collections.abc import Container, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from itertools import chain
 from operator import attrgetter
 from typing import Any
@@ -13,6 +14,7 @@ from torch.optim import Optimizer
 
 from sparkgap.cluster.spec import Spec
 from sparkgap.core import locations, torch_private
+from sparkgap.core.memo import Memo
 from sparkgap.engines.base import ReplayEngine
 from sparkgap.replay.update import elementwise, matrices
 from sparkgap.replay.update.gathering import Gatherer, Update
@@ -70,12 +72,14 @@ class Planner:
     def __init__(self, engine: ReplayEngine) -> None:
         self._engine = engine
         self._gatherer = Gatherer(engine)
+        self._chosen: defaultdict[Optimizer, Memo[list[list[Tensor]]]] = defaultdict(Memo)
         self._rows: list[tuple[Rule, Group, Clock]] = []
         self._numbers: list[float] = []
         self._vector = torch.empty(0, device="cpu")
 
     def release(self) -> None:
         self._gatherer.release()
+        self._chosen.clear()
         self._rows = []
 
     def upload_beside(self, tensors: Sequence[Tensor], layouts: Sequence[Spec] = ()) -> list[Tensor]:
@@ -86,10 +90,11 @@ class Planner:
             numbers = []  # The update itself reports a group that has been broken.
         return self._upload(tensors, layouts, numbers) if numbers else self._engine.upload(tensors, layouts)
 
-    def plan(self, optimizer: Optimizer, with_grad: Container[int]) -> Update:
-        """Prepare a step for the parameters whose `id` is in `with_grad`. Raises Unreplayable."""
-        by_group = [[p for p in group["params"] if id(p) in with_grad] for group in optimizer.param_groups]
-        _check_parameters(list(chain(*by_group)))
+    def plan(self, optimizer: Optimizer, learners: Sequence[Tensor]) -> Update:
+        """Prepare a step for those of its parameters that are among `learners`. Raises Unreplayable."""
+        groups = [group["params"] for group in optimizer.param_groups]
+        stamp = self._engine.arrangement(), list(map(len, groups))
+        by_group = self._chosen[optimizer].get(list(chain(learners, *groups)), stamp, lambda: _choose(groups, learners))
         update = Update(optimizer)
         layout: list[Part] = []
         numbers: list[float] = []
@@ -120,6 +125,13 @@ class Planner:
         *uploaded, self._vector = self._engine.upload([*tensors, vector], layouts)
         self._numbers = numbers
         return uploaded
+
+
+def _choose(groups: Sequence[Sequence[Tensor]], learners: Sequence[Tensor]) -> list[list[Tensor]]:
+    learning = set(map(id, learners))
+    by_group = [[parameter for parameter in group if id(parameter) in learning] for group in groups]
+    _check_parameters(list(chain(*by_group)))
+    return by_group
 
 
 def _check_parameters(parameters: Sequence[Tensor]) -> None:
