@@ -4,7 +4,8 @@ import inspect
 import os
 import signal
 import threading
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
+from functools import partial
 
 import lightning as L
 import pytest
@@ -42,6 +43,24 @@ class TestTorch:
         parameter.sum().backward()
         assert (parameter.tag, parameter.grad.tolist()) == ("kept", [-1, -1, -1])
         assert torch_private.gradient_hook(parameter) is torch.neg
+
+    def test_a_swap_is_reported_only_within_the_block(self):
+        one, other, seen = torch.zeros(()), torch.ones(()), []
+        with torch_private.on_swap(lambda: seen.append(one.item())):
+            torch.utils.swap_tensors(one, other)
+            torch_private.swap_contents(one, other)
+        torch.utils.swap_tensors(one, other)
+        assert seen == [1, 0]
+
+    @pytest.mark.parametrize("kind", [dict, OrderedDict, partial(defaultdict, int)])
+    def test_a_dictionarys_version_follows_each_change_and_no_read(self, kind):
+        table = kind({"a": [], "b": []})
+        versions = [torch_private.dict_version(table), torch_private.dict_version(other := table.copy())]
+        assert table == other and torch_private.dict_version(table) == versions[0]
+        for change in (lambda: table.update(a=[]), lambda: table.setdefault("c"), table.popitem, table.clear):
+            change()
+            versions.append(torch_private.dict_version(table))
+        assert len(set(versions)) == 6
 
     def test_step_extension_sees_hooks_but_not_schedulers(self):
         optimizer = torch.optim.SGD([nn.Parameter(torch.zeros(1))])
@@ -143,6 +162,35 @@ class TestDynamo:
             getattr(net[1], name).update(getattr(donor, name))
         elif change == "replaced":
             setattr(net[1], name, getattr(net[1], name) | getattr(donor, name))
+        assert method.run(net, "forward", (x,), {}) is MISS
+
+    @pytest.mark.parametrize("change", ["base", "between", "bases", "the first's class", "the last's class"])
+    def test_modules_of_one_class_notice_what_changes_behind_super(self, change):
+        def halving(_, x):
+            return x / 2
+
+        class Base(nn.Module):
+            def forward(self, x):
+                return x + 1
+
+        class Between(Base):
+            pass
+
+        class Layer(Between):
+            def forward(self, x):
+                return super().forward(x) * 3
+
+        net, x, other = nn.Sequential(Layer(), Layer(), Layer()), torch.ones(1), type("Other", (Base,), {})
+        other.forward = halving
+        method = GuardedMethod(lambda graph, inputs: graph.forward, Policy(), ["x"])
+        method.compile_and_run(net, "forward", (x,), {})
+        assert method.run(net, "forward", (x,), {}) == 66
+        if change in ("base", "between"):
+            (Base if change == "base" else Between).forward = halving
+        elif change == "bases":
+            Layer.__bases__ = (other,)
+        else:
+            net[0 if "first" in change else 2].__class__ = type("Mixed", (Layer, other), {})
         assert method.run(net, "forward", (x,), {}) is MISS
 
     def test_a_new_hook_is_named_as_the_cause_of_a_compile(self):

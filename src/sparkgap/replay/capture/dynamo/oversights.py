@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from types import FunctionType, MethodDescriptorType, ModuleType
+from types import FunctionType, MethodDescriptorType, MethodType, ModuleType
 from typing import Any
 from unittest import mock
 
@@ -17,6 +17,7 @@ from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.variables import ConstantVariable, UserDefinedClassVariable, UserDefinedObjectVariable
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.dicts import ConstDictVariable
+from torch._dynamo.variables.misc import SuperVariable
 
 from sparkgap.replay.capture.dynamo import IS_OLD, object_of, rules
 
@@ -81,12 +82,25 @@ def _guard_attribute(tx: Any, variable: Any, name: str) -> None:
     elif isinstance(variable, UserDefinedClassVariable):
         if (IS_OLD or not variable.source) and ConstantVariable.is_literal(inspect.getattr_static(owner, name, None)):
             _guard_class(tx, owner, name)
+    elif isinstance(variable, SuperVariable) and variable.objvar is not None:
+        _guard_inherited(tx, variable.typevar.as_python_constant(), variable.objvar, name)
     elif isinstance(owner, ModuleType | FunctionType) and name not in vars(owner) and not name.startswith("__"):
         _guard_value(tx, owner, f"{owner.__name__}.{name}", partial(vars(owner).__contains__, name))
 
 
 def _guard_class(tx: Any, kind: type, name: str) -> None:
     _guard_value(tx, kind, f"{kind.__name__}.{name}", partial(getattr, kind, name, None))
+
+
+def _guard_inherited(tx: Any, start: type, subject: Any, name: str) -> None:
+    """Dynamo guards at most the base that has the method now, and not those before it."""
+    kind: Any = object_of(subject) if issubclass(subject.python_type(), type) else subject.python_type()
+
+    def read() -> Any:
+        return getattr(super(start, kind), name, None)  # type: ignore[arg-type]
+
+    if isinstance(kind, type) and issubclass(kind, start) and type(read()) in (FunctionType, MethodType, property):
+        _guard_value(tx, kind, f"super({start.__name__}, {kind.__name__}).{name}", read)
 
 
 def _guard_value(tx: Any, owner: Any, name: str, read: Callable[[], Any]) -> None:

@@ -46,7 +46,7 @@ from sparkgap.replay.capture.dynamo import (
     savings,
     synonyms,
 )
-from sparkgap.replay.capture.dynamo.guards import one_for_all_hooks
+from sparkgap.replay.capture.dynamo.guards import fewer_guards
 from sparkgap.report.record import Unreplayable
 
 _CONFIG = {
@@ -127,7 +127,7 @@ def compiling() -> Iterator[None]:
         arrays.as_in_numpy(),
         hugging_face.capturing(),
         regions.allowing_restored_attributes(),
-        one_for_all_hooks(),
+        fewer_guards(),
         savings.saving(),
         mock.patch.object(WrapperUserFunctionVariable, "call_function", call_wrapper),
         mock.patch.object(OutputGraph, "__init__", make_graph),
