@@ -169,8 +169,8 @@ class ReplayEngine(Engine):
     def compiles_on_this_thread(self) -> bool:
         return True
 
-    def pool(self, inputs: Sequence[Tensor]) -> None:
-        """Say that a program is about to be compiled which will always get the parameters among these."""
+    def pool(self, inputs: Sequence[Tensor], buffers: Sequence[Tensor] = ()) -> None:
+        """Say that the next program to be compiled will always get the parameters among `inputs`, and `buffers`."""
 
     def unpool(self, inputs: Sequence[Tensor]) -> None:
         """Say that a program is about to be compiled which may get other parameters at each call."""

@@ -1,6 +1,7 @@
 """Launch the device work of recorded steps, and of the optimizer, as cached programs."""
 
 import inspect
+from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -126,8 +127,9 @@ class Programs:
             return []
         rehearsal = self._rehearse(recording.graph, recording.inputs, objective)
         if rehearsal.mutated:
-            storages = [torch_private.storage_id(tensor) for tensor in recording.inputs]
-            if len(set(storages)) < len(storages) and any(storages.count(storages[i]) > 1 for i in rehearsal.mutated):
+            storages = list(map(torch_private.storage_id, recording.inputs))
+            users = Counter(storages)
+            if len(users) < len(storages) and any(users[storages[position]] > 1 for position in rehearsal.mutated):
                 raise Unreplayable("changes a tensor in place and also uses a view of it from outside the step")
         has_grad = rehearsal.returned[len(recording.slots) + 1 :]
         learners = list(compress(recording.inputs, has_grad))
@@ -179,7 +181,7 @@ class Programs:
         function = partial(self._step, graph, objective, ending)
         key: Any = (graph, objective, type(ending), ending)
         if key not in self._programs:
-            self._engine.pool(inputs)
+            self._engine.pool(inputs, [inputs[position] for position in graph.statistics])
         results: Any = self._run(key, function, [*inputs, *rest], keep=graph.batch_inputs)
         self._engine.fill_all(slots, results[: len(slots)])
         for slot in compress(slots, graph.slot_requires_grad):

@@ -34,16 +34,23 @@ class Before(L.Callback):
                 module.seen.append(self.change(module.net))
 
 
-def test_a_deeper_model_passes_no_more_arrays(monkeypatch):
+class Normed(Thin):
+    def build(self):
+        inner = [layer for _ in range(self.depth) for layer in (nn.Linear(8, 8, False), nn.BatchNorm1d(8), nn.Tanh())]
+        return nn.Sequential(nn.Linear(16, 8), nn.Tanh(), *inner, nn.Linear(8, 4))
+
+
+@pytest.mark.parametrize(("model", "most"), [(Thin, 7), (Normed, 9)])
+def test_a_deeper_model_passes_no_more_arrays(monkeypatch, model, most):
     from sparkgap.engines.jax.target import Executable
 
     sizes, stock = [], Executable.__call__
     monkeypatch.setattr(Executable, "__call__", lambda self, given: sizes.append(len(given)) or stock(self, given))
     passed = []
     for depth in (2, 12):
-        fit(type("Deep", (Thin,), {"depth": depth}), "require", limit_val_batches=0)
+        fit(type("Deep", (model,), {"depth": depth}), "require", limit_val_batches=0)
         passed.append(sizes[-1])
-    assert passed[0] == passed[1] < 8
+    assert passed[0] == passed[1] <= most
 
 
 def test_a_packed_gradient_is_no_view_which_dynamo_would_be_slow_to_read():
@@ -128,6 +135,45 @@ def test_a_write_before_every_step_stops_compiling():
     fit(Thin, "require", callbacks=lambda: [counts, Before(clamp, range(12))], limit_val_batches=0)
     assert set(counts.per_step("compiles")[3:]) == {0}
     assert set(counts.per_step("executions")[3:]) == {2}
+
+
+def reset_statistics(net):
+    net[3].reset_running_stats()
+
+
+def replace_statistics(net):
+    net[3].running_mean, net[6].running_var = net[6].running_var * 0.5, net[3].running_var + 1
+
+
+def read_statistics(net):
+    return net[3].num_batches_tracked.item(), net[6].running_var[2:], copy.deepcopy(net).state_dict()
+
+
+def test_hooks_get_the_cpus_statistics():
+    def callbacks():
+        return [Before(reset_statistics, [2]), Before(replace_statistics, [5, 6]), Before(read_statistics, [3, 9])]
+
+    assert matches_cpu(Normed, callbacks=callbacks, val_check_interval=4, tolerance=1e-4).steps == (12, 0)
+
+
+class Reassigning(Normed):
+    """It gives its buffers new tensors at each step, under the names that batch norm has."""
+
+    def build(self):
+        for name in ("running_mean", "running_var", "num_batches_tracked"):
+            self.register_buffer(name, torch.zeros(()))
+        return super().build()
+
+    def training_step(self, batch, batch_idx):
+        for name in ("running_mean", "running_var", "num_batches_tracked"):
+            setattr(self, name, getattr(self, name) + batch[0].mean())
+        return self.loss(batch)
+
+
+def test_steps_with_statistics_take_one_launch_between_validations_too():
+    counts = Counts()
+    fit(Reassigning, "require", callbacks=lambda: [counts], val_check_interval=4, limit_val_batches=1)
+    assert counts.per_step("executions")[1:] == [1, 1, 2, 1, 1, 1, 2, 1, 1, 1]
 
 
 def test_steps_in_pieces_take_turns_with_whole_validation():

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from jax import lax
 from torch import Tensor
+from torch.nn import Parameter
 
 from sparkgap.core import torch_guard, torch_private
 from sparkgap.core.environment import ignoring_warnings, shared, trim_heap
@@ -111,9 +112,9 @@ class JaxEngine(ReplayEngine):
     def arrangement(self) -> int:
         return rearranging.total()
 
-    def pool(self, inputs: Sequence[Tensor]) -> None:
+    def pool(self, inputs: Sequence[Tensor], buffers: Sequence[Tensor] = ()) -> None:
         if self.runs_programs:
-            pools.form(inputs)
+            pools.form([*(each for each in inputs if type(each) is Parameter), *buffers])
 
     def unpool(self, inputs: Sequence[Tensor]) -> None:
         pools.dissolve(map(tensors.value_of, filter(tensors.is_own, inputs)))

@@ -1,5 +1,7 @@
 """Keep small parameters in a few vectors, so that a program takes and returns one array for many of them.
 
+Batch norm's buffers count as parameters here.
+
 torch does not see this: each parameter keeps its storage, whose value is a `Member`. The tape reads that as a slice.
 A write outside a program gives the storage a value of its own, until a program that expects the member takes it back.
 """
@@ -13,7 +15,6 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.nn import Parameter
 
 from sparkgap.core.threads import in_turn
 from sparkgap.engines import small
@@ -60,9 +61,9 @@ class Pool:
 
 
 @in_turn
-def form(inputs: Sequence[Tensor]) -> None:
-    """Pool the small parameters among these. One that has left a pool goes back, so that programs agree on it."""
-    own = {id(each.untyped_storage()): each for each in inputs if type(each) is Parameter and tensors.is_own(each)}
+def form(parameters: Sequence[Tensor]) -> None:
+    """Pool the small ones. One that has left a pool goes back, so that programs agree on it."""
+    own = {id(each.untyped_storage()): each for each in parameters if tensors.is_own(each)}
     storages: list[Any] = [parameter.untyped_storage() for parameter in own.values()]
     seat({each.seat: each for each in storages if hasattr(each, "seat") and fits(each.value, each.seat)})
     launches.flush()
@@ -72,9 +73,9 @@ def form(inputs: Sequence[Tensor]) -> None:
         value = tensors.value_of(parameter)
         is_free = type(value) is not Member and value.form.sharding == target.current.whole
         if is_free and hasattr(value.array, "shape") and tensors.is_whole_storage(parameter):
-            kinds[parameter.dtype, parameter.requires_grad].append(parameter)
-    for parameters in kinds.values():
-        for batch in small.batches(parameters):
+            kinds[type(parameter), parameter.dtype, parameter.requires_grad].append(parameter)
+    for alike in kinds.values():
+        for batch in small.batches(alike):
             Pool(batch)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.nn import functional
 
 from sparkgap.core.torch_private import storage_id
 from sparkgap.core.trees import tensors_in
@@ -41,6 +42,7 @@ class StepGraph:
         )
         self.requires_grad = split.input_requires_grad
         self.batch_inputs = split.batch_inputs
+        self.statistics = split.statistics
         self.slot_requires_grad = split.slot_requires_grad
 
     def device_part(self) -> fx.GraphModule:
@@ -76,6 +78,7 @@ class _Split:
         self.host, self.device = fx.Graph(), fx.Graph()
         self.input_requires_grad: list[bool] = []
         self.batch_inputs: list[int] = []
+        self.statistics: list[int] = []
         self.slot_requires_grad: list[bool] = []
         self._module = module
         self._engine = engine
@@ -119,6 +122,8 @@ class _Split:
             return
         if in_batch:
             self.batch_inputs.append(len(self._inputs))
+        elif _is_statistic(node):
+            self.statistics.append(len(self._inputs))
         (self._batch_storages if in_batch else self._visible_storages).add(storage_id(value))
         if node in self._assigned:
             # The program reads the old memory. Both it and the host then give the new one to a tensor of their own.
@@ -239,6 +244,15 @@ class _Split:
 
     def _is_device(self, tensor: Tensor) -> bool:
         return tensor.device.type == self._engine.device.type
+
+
+def _is_statistic(argument: fx.Node) -> bool:
+    """Batch norm changes its buffers in place, where another module may put new tensors in theirs at each step."""
+    is_count = argument.name.endswith("num_batches_tracked_")
+    return any(
+        user.target == "add_" if is_count else user.target is functional.batch_norm and argument in user.args[1:3]
+        for user in argument.users
+    )
 
 
 def _like(value: Tensor | None, node: fx.Node) -> fx.Node:
