@@ -46,7 +46,7 @@ class TestTorch:
 
     def test_a_swap_is_reported_only_within_the_block(self):
         one, other, seen = torch.zeros(()), torch.ones(()), []
-        with torch_private.on_swap(lambda: seen.append(one.item())):
+        with torch_private.on_swap(lambda first, _: seen.append(first.item())):
             torch.utils.swap_tensors(one, other)
             torch_private.swap_contents(one, other)
         torch.utils.swap_tensors(one, other)

@@ -16,6 +16,7 @@ MOVES = {
     "t_": lambda view, _: view.t_(),
     "swapaxes_": lambda view, _: view.swapaxes_(0, 1),
     "as_strided_": lambda view, _: view.as_strided_((2, 2), (2, 1), 0),
+    "unsqueeze_": lambda view, _: view.unsqueeze_(0),
     "set_": lambda view, other: view.set_(other),
     "data": lambda view, other: setattr(view, "data", other),
     "swap_tensors": torch.utils.swap_tensors,
@@ -33,13 +34,19 @@ def test_a_pack_notices_a_move_of_a_view_and_no_other(runtime, move):
     assert not pack.is_intact() and not pack.is_intact()
 
 
+def test_a_pack_notices_a_swap_of_two_of_its_views(runtime):
+    pack = Pack(*runtime.upload([torch.arange(4.0)]), [torch.Size([2])] * 2, runtime)
+    torch.utils.swap_tensors(*pack.views)
+    assert not pack.is_intact()
+
+
 @pytest.mark.engine("jax")
 @pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
 @pytest.mark.parametrize(
     "change",
     [
         *(torch.Tensor.set_, torch.Tensor.squeeze_, lambda x: x.squeeze_(0), lambda x: x.squeeze_([0])),
-        *(lambda x: x.unsqueeze_(0), lambda x: x.resize_(9), lambda x: x.resize_as_(x.new_ones(9))),
+        *(lambda x: x.resize_(9), lambda x: x.resize_as_(x.new_ones(9))),
         *(lambda x: x.set_(x.untyped_storage()), lambda x: x.set_(x.untyped_storage(), 1, (2,), (1,))),
         *(lambda x: x.set_(x.clone(), 1, (2,), (1,)), lambda x: torch.neg(x.new_ones(9), out=x)),
     ],

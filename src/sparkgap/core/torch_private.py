@@ -88,13 +88,13 @@ def swap_contents(tensor: Tensor, other: Tensor) -> None:
         tensor._post_accumulate_grad_hooks = late_hooks
 
 
-def on_swap(listener: Callable[[], None]) -> AbstractContextManager[Any]:
+def on_swap(listener: Callable[[Tensor, Tensor], None]) -> AbstractContextManager[Any]:
     """Report each `swap_contents` and `torch.utils.swap_tensors`, which call no operator."""
     stock = torch._C._swap_tensor_impl
 
     def swap(tensor: Tensor, other: Tensor) -> None:
         stock(tensor, other)
-        listener()
+        listener(tensor, other)
 
     return mock.patch.object(torch._C, "_swap_tensor_impl", swap)
 

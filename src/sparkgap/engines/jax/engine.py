@@ -45,7 +45,7 @@ def _kernels_above_autograd() -> Iterator[None]:
 
 class JaxEngine(ReplayEngine):
     name = "jax"
-    place_probes = (Tensor.data_ptr, Tensor.is_contiguous)
+    place_probes = (Tensor.data_ptr, rearranging.count_of)
 
     def __init__(self, where: Target) -> None:
         self.device, self._target = tensors.device(), where

@@ -27,7 +27,6 @@ _total = 0
 @contextmanager
 def counting(library: torch.library.Library, key: str) -> Iterator[None]:
     """`key` is the device's key for autograd."""
-    _counts.clear()
     note()  # Nothing is counted between runs.
     for name in _OPERATORS:
         kernel = partial(_counted, torch_private.kernel_in_force(name, key))
@@ -42,19 +41,19 @@ def total() -> int:
 
 
 def count_of(tensor: Tensor) -> int:
-    """It leaves out swaps, and need not start at zero, since the tensor may have the `id` of an earlier one."""
+    """It need not start at zero, since the tensor may have the `id` of an earlier one."""
     return _counts.get(id(tensor), 0)
 
 
-def note() -> None:
+def note(*tensors: Tensor) -> None:
     global _total
     _total += 1
+    _counts.update(map(id, tensors))
 
 
 _noting_swaps = shared(lambda: torch_private.on_swap(note))
 
 
 def _counted(kernel: Callable[..., Any], keys: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-    _counts[id(tensor)] += 1
-    note()
+    note(tensor)
     return kernel(keys, tensor, *args, **kwargs)
