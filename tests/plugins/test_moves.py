@@ -97,6 +97,17 @@ def test_a_file_is_loaded_onto_the_device(spell, is_zip):
     matches_cpu(Loading, max_steps=1)
 
 
+@pytest.mark.parametrize("place", [None, "cpu"])
+def test_a_file_in_the_legacy_format_has_the_devices_values(place):
+    class Saving(Net):
+        def on_train_batch_end(self, *_):
+            torch.save([self.state_dict(), self.net], file := io.BytesIO(), _use_new_zipfile_serialization=False)
+            state, net = torch.load(io.BytesIO(file.getvalue()), place, weights_only=False)
+            self.seen.append([state, net.state_dict(), net[0].weight.requires_grad])
+
+    matches_cpu(Saving, max_steps=2)
+
+
 def test_loaded_tensors_share_their_memory_as_in_the_file():
     class Loading(Net):
         def on_train_batch_end(self, *_):

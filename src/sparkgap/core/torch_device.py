@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.utils import backend_registration
 
-from sparkgap.core import torch_guard, torch_operators
+from sparkgap.core import torch_files, torch_guard, torch_operators
 from sparkgap.core.threads import is_main_thread
 
 KEY = "PrivateUse1"
@@ -86,7 +86,7 @@ def route_raw_access(is_own: Callable[[Any], bool], clone: Callable[[UntypedStor
         setattr(owner, name, routed)
 
     def on_host(stock: Callable[..., Any], tensor: Tensor, *args: Any) -> Any:
-        return stock(tensor.detach().cpu().requires_grad_(tensor.requires_grad), *args)
+        return stock(torch_files.host_copy(tensor), *args)
 
     replace(UntypedStorage, "clone", lambda _, storage: clone(storage))
     replace(Tensor, "_reduce_ex_internal", on_host)

@@ -13,7 +13,7 @@ import torch_xla
 import torch_xla.core.xla_model as xm
 from torch import Tensor
 
-from sparkgap.core import torch_private
+from sparkgap.core import torch_files, torch_private
 from sparkgap.core.environment import shared, trim_heap
 from sparkgap.core.threads import in_turn
 from sparkgap.engines import packs
@@ -56,6 +56,7 @@ def _kernels(on_host: bool, on_mesh: bool) -> Iterator[None]:
 _corrected_kernels = functools.cache(lambda *target: shared(lambda: _kernels(*target)))
 _offering_device_module = shared(seeds.offering_device_module)
 _following_precision = shared(keys.following_precision)
+_saving_legacy_files = shared(lambda: torch_files.legacy_files_from_the_host("xla"))
 _following_manual_seed = shared(lambda: torch_private.on_manual_seed(seeds.restart_all))
 
 
@@ -90,6 +91,7 @@ class XLAEngine(LazyDevice):
             stack.enter_context(failures.outlasting(_corrected_kernels(self._is_host, self._is_mesh)))
             stack.enter_context(_following_manual_seed())
             stack.enter_context(_offering_device_module())
+            stack.enter_context(_saving_legacy_files())
             stack.enter_context(other_threads.taking_turns())
             if on_host_read:
                 reads.listeners.append(on_host_read)
