@@ -63,8 +63,12 @@ def saliency(module, batch):
     return work
 
 
+def dtype_under_autocast(module, batch):
+    return lambda: str(torch.autocast(module.device.type)(module.frozen[0])(batch[0]).dtype)
+
+
 @pytest.mark.parametrize("base", [Net, Branching])
-@pytest.mark.parametrize("job", [picture, snapshot, shapes_of_live_weights, saliency])
+@pytest.mark.parametrize("job", [picture, snapshot, shapes_of_live_weights, saliency, dtype_under_autocast])
 def test_a_pool_works_beside_the_steps(job, base):
     class Delegating(base):
         def on_train_start(self):

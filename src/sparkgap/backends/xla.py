@@ -13,7 +13,7 @@ from sparkgap.backends.base import Backend
 from sparkgap.cluster.hosts import Hosts
 from sparkgap.core import matmul
 from sparkgap.core.exclusive import OneThread
-from sparkgap.engines.base import Memory, MeshEngine, ReplayEngine
+from sparkgap.engines.base import XLA_DEVICE_TYPES, Memory, MeshEngine, ReplayEngine
 from sparkgap.engines.exported import Held
 from sparkgap.engines.jax import loader as jax_loader
 from sparkgap.engines.torch_xla import loader as torch_xla_loader
@@ -73,7 +73,7 @@ class XLABackend(Backend):
 
     name: ClassVar[str] = "xla"
     device_type: ClassVar[str] = "xla"
-    tensor_types: ClassVar[tuple[str, ...]] = ("xla", "jax")
+    tensor_types: ClassVar[tuple[str, ...]] = XLA_DEVICE_TYPES
     """What the engines call their devices."""
     _tensor_type: ClassVar[str] = ""
     always_compiles = True

@@ -3,8 +3,9 @@
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import ParamSpec, TypeVar
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, ParamSpec, TypeVar
+from unittest import mock
 
 import torch
 
@@ -16,6 +17,26 @@ turn = threading.RLock()
 
 def is_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
+
+
+def starting_within(block: Callable[[], AbstractContextManager[Any]]) -> AbstractContextManager[Any]:
+    """Have each thread that starts meanwhile do all its work within a block. Each has its own state in torch."""
+    stock = threading.Thread.start
+
+    @functools.wraps(stock)
+    def start(thread: threading.Thread) -> None:
+        run = thread.run
+
+        def run_within() -> None:
+            del thread.run
+            with block():
+                run()
+
+        if thread.ident is None:
+            thread.run = run_within  # type: ignore[method-assign]
+        stock(thread)
+
+    return mock.patch.object(threading.Thread, "start", start)
 
 
 def in_turn(function: Callable[_P, _T]) -> Callable[_P, _T]:

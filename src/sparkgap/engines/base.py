@@ -13,6 +13,8 @@ from torch.utils.checkpoint import checkpoint
 from sparkgap.cluster.spec import Spec
 from sparkgap.core import torch_private
 
+XLA_DEVICE_TYPES = ("xla", "jax")
+
 TensorFunction = Callable[[Sequence[Tensor]], Sequence[Tensor | None]]
 """Takes tensors, may change them in place, and returns tensors."""
 Layout = Spec | Tensor
@@ -233,4 +235,4 @@ class MeshEngine(ReplayEngine):
 
 
 def names_xla_device(value: object) -> bool:
-    return isinstance(value, (str, torch.device)) and str(value).partition(":")[0] in ("jax", "xla")
+    return isinstance(value, (str, torch.device)) and str(value).partition(":")[0] in XLA_DEVICE_TYPES

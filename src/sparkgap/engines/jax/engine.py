@@ -15,6 +15,7 @@ from torch.nn import Parameter
 
 from sparkgap.core import torch_guard, torch_private
 from sparkgap.core.environment import ignoring_warnings, shared, trim_heap
+from sparkgap.core.threads import starting_within
 from sparkgap.core.torch_device import KEY
 from sparkgap.engines import host
 from sparkgap.engines.base import DeviceLost, Layout, Rehearsal, ReplayEngine, TensorFunction
@@ -43,6 +44,16 @@ def _kernels_above_autograd() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _autocast_default_of_the_cpu() -> Iterator[None]:
+    """It lasts as long as the thread."""
+    torch.set_autocast_dtype(tensors.NAME, torch.bfloat16)
+    yield
+
+
+_preparing_threads = shared(lambda: starting_within(_autocast_default_of_the_cpu))
+
+
 class JaxEngine(ReplayEngine):
     name = "jax"
     place_probes = (Tensor.data_ptr, rearranging.count_of)
@@ -65,7 +76,8 @@ class JaxEngine(ReplayEngine):
         with ExitStack() as stack:
             self._select()
             torch_guard.protect_from_ctrl_c()
-            torch.set_autocast_dtype(tensors.NAME, torch.bfloat16)  # The CPU's default.
+            stack.enter_context(_autocast_default_of_the_cpu())
+            stack.enter_context(_preparing_threads())
             stack.enter_context(inference.autograd_state())
             stack.enter_context(inference.as_no_grad())
             stack.enter_context(_kernels_above_autograd())

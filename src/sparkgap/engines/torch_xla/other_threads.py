@@ -1,12 +1,10 @@
 """Have the user's threads wait for their turn. Most operators pass through no kernel of ours, where they could."""
 
-import functools
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -14,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from sparkgap.core import trees
 from sparkgap.core.environment import shared
-from sparkgap.core.threads import in_turn, turn_with_backward
+from sparkgap.core.threads import in_turn, starting_within, turn_with_backward
 from sparkgap.engines.base import names_xla_device
 
 _kept: dict[int, Tensor] = {}
@@ -27,27 +25,18 @@ _local = threading.local()
 @contextmanager
 def taking_turns() -> Iterator[None]:
     """For threads that start within the block, as long as they live. Only a thread itself can enter a mode of torch."""
-    stock = threading.Thread.start
-
-    @functools.wraps(stock)
-    def start(thread: threading.Thread) -> None:
-        run = thread.run
-
-        def run_in_turn() -> None:
-            del thread.run
-            with ExitStack() as _local.mode:
-                _local.mode.enter_context(_InTurn())
-                run()
-
-        if thread.ident is None:
-            thread.run = run_in_turn  # type: ignore[method-assign]
-        stock(thread)
-
     try:
-        with mock.patch.object(threading.Thread, "start", start):
+        with starting_within(_turns_of_a_thread):
             yield
     finally:
         free_unused()
+
+
+@contextmanager
+def _turns_of_a_thread() -> Iterator[None]:
+    with ExitStack() as _local.mode:
+        _local.mode.enter_context(_InTurn())
+        yield
 
 
 def is_taking_turns() -> bool:
