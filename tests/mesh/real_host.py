@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from unittest import mock
 
 import lightning as L
 import models
@@ -66,7 +67,10 @@ def train():
 
 
 def save():
-    """Each checkpoint is resumed here, and by the test on one host. The test has left one of its own too."""
+    """Each checkpoint is resumed here, and by the test on one host. The test has left one of its own too.
+
+    Last, the second host alone is told to requeue.
+    """
     expected = fit(sized(models.MLP, 16, 48), "cpu", max_epochs=2, limit_val_batches=0).module.state_dict()
     for kind in ("full", "sharded"):
         saver = [ModelCheckpoint(".", kind)]
@@ -75,16 +79,23 @@ def save():
     for name in ("full", "sharded", "one-host"):
         resumed = on_mesh(models.MLP, ACROSS_HOSTS, ckpt_path=f"{name}.ckpt", max_epochs=2, **SHORT)
         assert_same(resumed.module.state_dict(), expected, 5e-5)
+    with mock.patch("lightning.pytorch.trainer.connectors.signal_connector.call") as command:
+        flags = {"callbacks": sending(signal.SIGUSR1, 1), "default_root_dir": "requeued"}
+        run = on_mesh(models.MLP, {"sharding": "fsdp"}, **flags, **SHORT)
+    assert (run.trainer.global_step, command.call_count) == (3, run.trainer.is_global_zero)
+
+
+def sending(number, rank):
+    def send(trainer, *_):
+        if (trainer.global_rank, trainer.global_step) == (rank, 1):
+            os.kill(os.getpid(), number)
+
+    return lambda: [LambdaCallback(on_train_batch_start=send)]
 
 
 def signalled(number):
-    def send(trainer, *_):
-        if (trainer.global_rank, trainer.global_step) == (int(sys.argv[2]), 1):
-            os.kill(os.getpid(), number)
-
-    callbacks = [LambdaCallback(on_train_batch_start=send)]
-    flags = {"callbacks": callbacks.copy, "enable_checkpointing": True, "logger": False, "max_epochs": 3}
-    on_mesh(models.MLP, {"sharding": "fsdp"}, **flags, **SHORT)
+    flags = {"enable_checkpointing": True, "logger": False, "max_epochs": 3}
+    on_mesh(models.MLP, {"sharding": "fsdp"}, callbacks=sending(number, int(sys.argv[2])), **flags, **SHORT)
     sys.exit("The fit went on to its end.")
 
 

@@ -50,6 +50,8 @@ def test_under_slurm_checkpoints_move_between_one_host_and_two():
     for name in ("full", "sharded"):
         resumed = on_mesh(models.MLP, options, ckpt_path=f"{name}.ckpt", max_epochs=2, **SHORT)
         assert_same(resumed.module.state_dict(), expected, 5e-5)
+    expected = fit(sized(models.MLP, 16, 48), "cpu", max_steps=2, limit_val_batches=0).module.state_dict()
+    assert_same(torch.load("requeued/hpc_ckpt_1.ckpt")["state_dict"], expected, 5e-5)
 
 
 def test_sigterm_to_one_host_saves_and_stops_both():

@@ -10,7 +10,7 @@ from pathlib import Path
 import lightning as L
 import pytest
 import torch
-from harness import Net, assert_same, fit, loader, on_device, trainer
+from harness import Evaluated, Net, assert_same, fit, loader, on_device, trainer
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.plugins import AsyncCheckpointIO
 from lightning.pytorch.plugins.environments import SLURMEnvironment
@@ -18,6 +18,8 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from state.test_checkpoints import Noisy, final_state
 
 import sparkgap.fabric
+from sparkgap.plugins.private import loops
+from sparkgap.plugins.trainer.fit import Fit
 from sparkgap.state.interrupts import HeldInterrupt, restoring_handlers
 
 xla = pytest.mark.xla
@@ -163,6 +165,30 @@ def test_a_second_ctrl_c_does_not_wait():
             with pytest.raises(KeyboardInterrupt):
                 signal.raise_signal(signal.SIGINT)
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+@pytest.mark.parametrize(
+    ("hook", "evaluates_together", "step"),
+    [("on_train_batch_start", False, 1), ("on_validation_start", False, 2), ("on_validation_start", True, 3)],
+)
+def test_a_requeue_waits_for_the_ranks_unless_they_evaluate_apart(hook, evaluates_together, step, monkeypatch):
+    def send(*_):
+        if not sent:
+            sent.append(True)
+            signal.raise_signal(signal.SIGUSR1)
+
+    sent, commands = [], []
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setattr("lightning.pytorch.trainer.connectors.signal_connector.call", commands.append)
+    flags = {"max_steps": 4, "val_check_interval": 2, "num_sanity_val_steps": 0, "plugins": [SLURMEnvironment()]}
+    fitter = trainer("cpu", callbacks=[LambdaCallback(**{hook: send})], **flags)
+    state = Fit(fitter)
+    with (
+        loops.noting_requeue(fitter, lambda: state.note_requeue(evaluates_together)),
+        loops.stopping_between_steps(fitter, lambda _: state.agree_on_signals()),
+    ):
+        fitter.fit(Evaluated())
+    assert (torch.load("hpc_ckpt_1.ckpt")["global_step"], len(commands), fitter.global_step) == (step, 1, 4)
 
 
 @xla

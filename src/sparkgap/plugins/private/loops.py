@@ -54,6 +54,17 @@ def noting_sigterm(trainer: Trainer, note: Callable[[], None]) -> Iterator[None]
         yield
 
 
+def noting_requeue(trainer: Trainer, note: Callable[[], None]) -> _Patch:
+    """Have SLURM's signal call `note` and nothing else. Lightning's handler saves, which takes all ranks."""
+    return mock.patch.object(trainer._signal_connector, "_slurm_sigusr_handler_fn", lambda *_: note())
+
+
+def requeue(trainer: Trainer) -> None:
+    """Save a checkpoint, and have SLURM queue the job again."""
+    connector, environment = trainer._signal_connector, trainer._accelerator_connector.cluster_environment
+    type(connector)._slurm_sigusr_handler_fn(connector, environment.requeue_signal, None)  # type: ignore[attr-defined,arg-type]
+
+
 def act_on_sigterm(trainer: Trainer) -> None:
     """Make the loops stop at their next chance."""
     trainer._signal_connector.received_sigterm = True

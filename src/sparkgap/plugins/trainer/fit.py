@@ -1,10 +1,11 @@
-"""Stop a fit on SIGTERM with a checkpoint, and have a resumed one draw the random numbers of the unbroken one."""
+"""Save a fit that gets a signal, and have a resumed one draw the random numbers of the unbroken one."""
 
 import os
 import signal
 import sys
 from collections.abc import Mapping
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ class Fit:
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
         self.resumed_state: Mapping[str, Any] | None = None
-        self._got_sigterm = False
+        self._got_sigterm = self._got_requeue = False
 
     def start_training(self, engine: Engine, cleanup: ExitStack) -> None:
         trainer, entry, self.resumed_state = self.trainer, self.resumed_state, None
@@ -41,9 +42,22 @@ class Fit:
     def note_sigterm(self) -> None:
         self._got_sigterm = True
 
-    def agree_on_sigterm(self) -> None:
-        """All ranks stop after the same batch, whichever of them got the signal."""
-        if self.trainer.strategy.reduce_boolean_decision(self._got_sigterm, all=False):
+    def note_requeue(self, evaluates_together: bool) -> None:
+        """Ranks that evaluate each by itself can meet at any time then, and need not let the job's time run out."""
+        if evaluates_together or self.trainer.training:
+            self._got_requeue = True
+        else:
+            loops.requeue(self.trainer)
+
+    def agree_on_signals(self) -> None:
+        """All ranks act after the same batch, whichever of them got a signal."""
+        any_rank = partial(self.trainer.strategy.reduce_boolean_decision, all=False)
+        if not any_rank(self._got_sigterm or self._got_requeue):
+            return
+        if any_rank(self._got_requeue):
+            loops.requeue(self.trainer)
+            self._got_requeue = False  # Also if this rank's own signal has come meanwhile.
+        if any_rank(self._got_sigterm):
             loops.act_on_sigterm(self.trainer)
 
     def save_for_resuming(self) -> None:

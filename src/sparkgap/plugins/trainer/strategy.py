@@ -61,6 +61,9 @@ class TrainerStrategy(DeviceStrategy, Strategy):
         if trainer.world_size > 1:
             on_sigterm = self._fit.note_sigterm if self._fit else partial(fit.stop_evaluating, trainer)
             run.cleanup.enter_context(loops.noting_sigterm(trainer, on_sigterm))
+            if self._fit:
+                on_requeue = partial(self._fit.note_requeue, bool(self._topology.hosts or self._topology.keeps_model))
+                run.cleanup.enter_context(loops.noting_requeue(trainer, on_requeue))
         if self.accelerator.backend.always_compiles:
             run.cleanup.enter_context(loaders.measuring_on_host(self))
         super().setup(trainer)
@@ -262,4 +265,4 @@ class TrainerStrategy(DeviceStrategy, Strategy):
         if trainer.world_size > 1:
             if self._topology.hosts:  # One that went on alone would wait in a program for ever.
                 trainer.should_stop = self.reduce_boolean_decision(trainer.should_stop, all=False)
-            self._fit.agree_on_sigterm()
+            self._fit.agree_on_signals()
