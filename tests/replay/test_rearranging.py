@@ -41,6 +41,13 @@ def test_a_pack_notices_a_swap_of_two_of_its_views(runtime):
 
 
 @pytest.mark.engine("jax")
+def test_a_pack_outlasts_a_move_to_where_it_is(runtime):
+    pack = Pack(*runtime.upload([torch.arange(4.0)]), [torch.Size([2])] * 2, runtime)
+    pack.views[0].data = pack.views[0].data.to(runtime.device)
+    assert pack.is_intact()
+
+
+@pytest.mark.engine("jax")
 @pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
 @pytest.mark.parametrize(
     "change",

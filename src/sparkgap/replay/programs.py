@@ -119,6 +119,7 @@ class Programs:
     def release(self) -> None:
         self._programs.clear()
         self._grad_packs.clear()
+        self._updated.clear()
         self._pieces.clear()
 
     def learners(self, recording: Recording, objective: Objective | None) -> list[Tensor]:

@@ -56,7 +56,7 @@ _preparing_threads = shared(lambda: starting_within(_autocast_default_of_the_cpu
 
 class JaxEngine(ReplayEngine):
     name = "jax"
-    place_probes = (Tensor.data_ptr, rearranging.count_of)
+    place_probes = (Tensor.data_ptr, Tensor.size, Tensor.is_contiguous)
 
     def __init__(self, where: Target) -> None:
         self.device, self._target = tensors.device(), where

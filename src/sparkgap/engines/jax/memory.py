@@ -65,7 +65,7 @@ def _checked(dtype: torch.dtype, operator: Operator) -> torch.dtype:
 def _resize_(tensor: Tensor, shape: Sequence[int], memory_format: Any = None) -> Tensor:
     if tensor.shape == tuple(shape) and memory_format is None:
         return tensor
-    rearranging.note(tensor)  # `out=` resizes a tensor below autograd.
+    rearranging.note()  # `out=` resizes a tensor below autograd.
     storage, offset = tensor.untyped_storage(), int(tensor.storage_offset())
     held, needed = storage.nbytes() // tensor.itemsize, offset + math.prod(shape)
     if needed > held:

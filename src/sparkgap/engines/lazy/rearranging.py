@@ -41,7 +41,7 @@ def total() -> int:
 
 
 def count_of(tensor: Tensor) -> int:
-    """It need not start at zero, since the tensor may have the `id` of an earlier one."""
+    """For torch_xla. It need not start at zero, since the tensor may have the `id` of an earlier one."""
     return _counts.get(id(tensor), 0)
 
 
