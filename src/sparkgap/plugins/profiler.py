@@ -4,9 +4,9 @@ import os
 from collections import defaultdict
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-from typing_extensions import override
+from typing_extensions import Self, override
 
 from sparkgap.backends import xla
 from sparkgap.engines import traces

@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from itertools import filterfalse
 from numbers import Number
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
 from torchmetrics import Metric, MetricCollection
+from typing_extensions import Self
 
 from sparkgap.core.trees import leaves
 from sparkgap.replay.capture import effects

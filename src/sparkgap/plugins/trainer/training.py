@@ -12,11 +12,12 @@ A batch takes one of four paths through these:
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from typing_extensions import Self
 
 from sparkgap.cluster.spec import Spec
 from sparkgap.core import locations

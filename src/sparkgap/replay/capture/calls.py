@@ -101,7 +101,7 @@ def _picked(container: Any, items: trees.Items) -> Any:
     if type(container) is not Chosen:
         return trees.rebuilt(container, items)
     rows, flags, dim = items.values()
-    return rows[(*[slice(None)] * dim, flags)]
+    return rows[(slice(None),) * dim + (flags,)]
 
 
 def resolve(value: Any, engine: ReplayEngine) -> Any:

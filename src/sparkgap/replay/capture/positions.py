@@ -46,15 +46,19 @@ def may_be_a_copy(view: fx.Node) -> bool:
 
 
 def take(tensor: Tensor, rows: Tensor, before: Any, after: Any, is_slice: bool) -> Tensor:
-    taken = tensor[(*before, rows.view(-1), *after)]
-    return taken if is_slice else taken.reshape(tensor[(*before, 0, *after)].shape)
+    taken = tensor[_index(before, rows.view(-1), after)]
+    return taken if is_slice else taken.reshape(tensor[_index(before, 0, after)].shape)
 
 
 def put(tensor: Tensor, rows: Tensor, before: Any, after: Any, is_slice: bool, value: Any) -> None:
     if isinstance(value, Tensor):
         value = value.to(tensor.dtype)
         if not is_slice:
-            row = torch.empty_like(tensor[(*before, 0, *after)])
+            row = torch.empty_like(tensor[_index(before, 0, after)])
             row[...] = value
-            value = row.reshape(tensor[(*before, slice(1), *after)].shape)
-    tensor[(*before, rows.view(-1), *after)] = value
+            value = row.reshape(tensor[_index(before, slice(1), after)].shape)
+    tensor[_index(before, rows.view(-1), after)] = value
+
+
+def _index(before: Any, subscript: Any, after: Any) -> tuple[Any, ...]:
+    return (*before, subscript, *after)

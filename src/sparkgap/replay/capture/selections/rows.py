@@ -95,7 +95,7 @@ def reduced(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _along(chosen: Tensor, dim: int, tensor: Tensor) -> Tensor:
-    return chosen[(..., *[None] * (tensor.dim() - dim - 1))]
+    return chosen[(...,) + (None,) * (tensor.dim() - dim - 1)]
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:
