@@ -1,5 +1,6 @@
 """Errors that a step may catch. Dynamo reads no `except` for an error that only the data can cause."""
 
+import sys
 from contextlib import AbstractContextManager
 from itertools import pairwise
 from typing import Any
@@ -19,10 +20,15 @@ _FAILS_ON_SOME_MATRICES = {
 
 def may_catch(tx: Any) -> bool:
     """Whether the step might handle an error here, as it does an overflow of `math.exp`. That would come too late."""
-    names = [instruction.opname for instruction in tx.instructions]
-    has_handler = any(pair[0] == "PUSH_EXC_INFO" and pair[1] != "WITH_EXCEPT_START" for pair in pairwise(names))
-    is_covered = tx.current_instruction.exn_tab_entry and (has_handler or "suppress" in tx.f_code.co_names)
-    return bool(is_covered) or (getattr(tx, "parent", None) is not None and may_catch(tx.parent))
+    if sys.version_info >= (3, 11):
+        names = [instruction.opname for instruction in tx.instructions]
+        has_handler = any(pair[0] == "PUSH_EXC_INFO" and pair[1] != "WITH_EXCEPT_START" for pair in pairwise(names))
+        is_in_block = tx.current_instruction.exn_tab_entry is not None
+    else:
+        has_handler = any(block.inst.opname == "SETUP_FINALLY" for block in tx.block_stack)
+        is_in_block = bool(tx.block_stack)
+    is_covered = is_in_block and (has_handler or "suppress" in tx.f_code.co_names)
+    return is_covered or (getattr(tx, "parent", None) is not None and may_catch(tx.parent))
 
 
 def stopping_at_factorisations() -> AbstractContextManager[None]:
