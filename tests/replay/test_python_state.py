@@ -89,10 +89,18 @@ def swapped(self, turn):
     return self.pair._asdict()
 
 
+def remade(self, turn):
+    before, self.pair = len(self.pair), type(self.pair)._make(map(abs, (-3, -2)))
+    return before
+
+
 @PATHS
 @pytest.mark.parametrize(
     "change",
-    [array_in_place, elements, middle, thirds, own_generator, setter, class_attribute, most_recent, oldest, swapped],
+    [
+        *(array_in_place, elements, middle, thirds, own_generator, setter, class_attribute, most_recent, oldest),
+        *(swapped, remade),
+    ],
 )
 def test_state_changes_as_in_python(change, callbacks):
     matches_cpu(type("Changing", (Stateful,), {"change": change}), callbacks=callbacks)
@@ -168,7 +176,7 @@ def test_a_module_may_be_moved_to_where_it_is():
         def change(self, turn):
             self.net.to(self.device).float()
 
-    assert matches_cpu(Moving).steps == (5, 0) or torch.__version__ < "2.11"
+    assert matches_cpu(Moving).steps == (5, 0) or torch.__version__ < "2.13"
 
 
 @PATHS

@@ -14,6 +14,7 @@ from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.source import AttrSource, DictGetItemSource, GlobalSource
 from torch._dynamo.symbolic_convert import InliningInstructionTranslator
 from torch._dynamo.variables import (
+    BuiltinVariable,
     ConstantVariable,
     SetVariable,
     UserDefinedClassVariable,
@@ -34,6 +35,7 @@ def keeping_track() -> Iterator[None]:
         _stopping_at_hidden_changes(),
         _shrinking_sets(),
         _finding_globals(),
+        _reading_iterators_once(),
     ):
         yield
 
@@ -50,6 +52,18 @@ def _finding_globals() -> AbstractContextManager[Any]:
         return scope, VariableBuilder(tx, source)(scope), DictGetItemSource(source, name)
 
     return mock.patch.object(InliningInstructionTranslator, "get_globals_source_and_value", find)
+
+
+def _reading_iterators_once() -> AbstractContextManager[Any]:
+    """Older versions use up the iterator from which a named tuple is made, as by `_replace`, and leave that empty."""
+    stock = BuiltinVariable.call_method
+
+    def call(builtin: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+        if builtin.fn is tuple and name == "__new__" and len(args) == 2:
+            args = [args[0], builtin.call_function(tx, args[1:], {})]
+        return stock(builtin, tx, name, args, kwargs)
+
+    return mock.patch.object(BuiltinVariable, "call_method", call)
 
 
 @contextmanager

@@ -17,7 +17,11 @@ _KNOWN = (
     ),
     (r"a result that comes later|\bLater\b", "computes with the result of a metric", LATER_REMEDY),
     (r"an object that holds tensors", "hands tensors to a later call within an object", "Pass them in a dictionary."),
-    (r"Tensor\.item\(\)|_local_scalar_dense", "reads a tensor with .item(), float() or the like", _READ_REMEDY),
+    (
+        r"Tensor\.item\(\)|_local_scalar_dense|`bool` with argument types \['Tensor'\]",
+        "reads a tensor with .item(), float() or the like",
+        _READ_REMEDY,
+    ),
     (r"tolist|\.numpy\(\)", "copies a tensor to the host", _READ_REMEDY),
     (
         r"Data-dependent (branch|assert|jump)|generic_jump",
