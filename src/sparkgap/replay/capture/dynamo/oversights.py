@@ -23,6 +23,7 @@ from sparkgap.replay.capture.dynamo import IS_OLD, object_of, rules
 
 _OF_MODULES = inspect.getfile(torch.nn.Module)
 """It looks into a module's `__dict__` at each assignment, for entries that are always there."""
+_GUARDS_CLASS_CONSTANTS = torch.__version__ >= "2.13"
 
 
 @contextmanager
@@ -80,7 +81,8 @@ def _guard_attribute(tx: Any, variable: Any, name: str) -> None:
         elif type(inspect.getattr_static(type(owner), name, None)) in (FunctionType, property):
             _guard_class(tx, type(owner), name)
     elif isinstance(variable, UserDefinedClassVariable):
-        if (IS_OLD or not variable.source) and ConstantVariable.is_literal(inspect.getattr_static(owner, name, None)):
+        is_guarded = variable.source and _GUARDS_CLASS_CONSTANTS
+        if not is_guarded and ConstantVariable.is_literal(inspect.getattr_static(owner, name, None)):
             _guard_class(tx, owner, name)
     elif isinstance(variable, SuperVariable) and variable.objvar is not None:
         _guard_inherited(tx, variable.typevar.as_python_constant(), variable.objvar, name)
