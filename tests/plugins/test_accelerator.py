@@ -6,6 +6,7 @@ import pytest
 import torch
 from engine_kits import DEVICE
 from harness import Net, fit, in_new_process, trainer
+from lightning.fabric.accelerators import XLAAccelerator as StockAccelerator
 from lightning.fabric.accelerators.registry import _AcceleratorRegistry
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
@@ -27,7 +28,9 @@ def attach_tpu(engine, monkeypatch, unstarted):
         engine.attach(monkeypatch, chips, kind, libtpu)
         monkeypatch.setenv("PJRT_DEVICE", selected)
 
-    return attach
+    yield attach
+    for answer in (StockAccelerator.auto_device_count, StockAccelerator.is_available):
+        answer.cache_clear()  # Lightning would go on seeing the chips.
 
 
 def test_without_a_chip_xla_is_available_and_tpu_is_not():
