@@ -20,6 +20,5 @@ class Memo(Generic[T]):
     def get(self, objects: Sequence[object], stamp: object, compute: Callable[[], T]) -> T:
         """`stamp` stands for all else on which the result depends, and is compared by equality."""
         if self._latest is None or self._latest[1] != stamp or not are_same(objects, self._latest[0]):
-            self._latest = None
             self._latest = list(objects), stamp, compute()
         return self._latest[2]

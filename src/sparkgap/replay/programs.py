@@ -129,9 +129,10 @@ class Programs:
         rehearsal = self._rehearse(recording.graph, recording.inputs, objective)
         if rehearsal.mutated:
             storages = list(map(torch_private.storage_id, recording.inputs))
-            users = Counter(storages)
-            if len(users) < len(storages) and any(users[storages[position]] > 1 for position in rehearsal.mutated):
-                raise Unreplayable("changes a tensor in place and also uses a view of it from outside the step")
+            if len(set(storages)) < len(storages):
+                users = Counter(storages)
+                if any(users[storages[position]] > 1 for position in rehearsal.mutated):
+                    raise Unreplayable("changes a tensor in place and also uses a view of it from outside the step")
         has_grad = rehearsal.returned[len(recording.slots) + 1 :]
         learners = list(compress(recording.inputs, has_grad))
         if all(map(_is_leaf, learners)) and not torch_private.have_gradient_hooks(learners):
