@@ -68,7 +68,7 @@ CASES = {
     "os.getenv": (lambda state: int(os.getenv(VARIABLE, "1")), lambda state: os.environ.update({VARIABLE: "2"})),
     "os.environ": (lambda state: 1 + (VARIABLE in os.environ), lambda state: os.environ.update({VARIABLE: "2"})),
 }
-if torch.__version__ >= "2.13":  # Earlier versions cannot call one that an attribute holds.
+if torch.__version__ >= "2.12":  # Earlier versions cannot call one that an attribute holds.
     CASES["a tensor's method"] = (lambda s: s.act(torch.zeros(())) + 1, lambda s: setattr(s, "act", torch.Tensor.cos))
 
 

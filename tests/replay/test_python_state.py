@@ -176,7 +176,7 @@ def test_a_module_may_be_moved_to_where_it_is():
         def change(self, turn):
             self.net.to(self.device).float()
 
-    assert matches_cpu(Moving).steps == (5, 0) or torch.__version__ < "2.13"
+    assert matches_cpu(Moving).steps == (5, 0) or torch.__version__ < "2.12"
 
 
 @PATHS

@@ -83,8 +83,9 @@ KEPT = {
     "safe division": lambda x, y, m, w: x[m].sum() / max(1, len(x[m])) + y[m].sum() / (x[m].shape[0] + 1e-6),
     "joined": lambda x, y, m, w: torch.where(x[m] > 0, torch.cat(x[m].chunk(2, 1)[::-1], 1), w[1]).sum(),
 }
-if torch.__version__ >= "2.13":  # Before, Dynamo needs the count for these.
+if torch.__version__ >= "2.11":  # Before, Dynamo needs the count for these.
     KEPT["layer norm"] = lambda x, y, m, w: F.layer_norm(x[m], [4], w[0]).sum()
+if torch.__version__ >= "2.12":
     KEPT["soft labels"] = lambda x, y, m, w: F.cross_entropy(x[m], F.one_hot(y[m], 4).float())
 
 
