@@ -1,6 +1,6 @@
 """Record a function of tensors once, as one plan: an operator's decomposition, a step or an update."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,9 +22,7 @@ class Captured(NamedTuple):
     mutated: list[int]
 
 
-def capture(
-    function: TensorFunction, inputs: Sequence[Tensor], share: Callable[[Array], Array] | None = None
-) -> Captured:
+def capture(function: TensorFunction, inputs: Sequence[Tensor], share: tape.Share | None = None) -> Captured:
     """The function runs on stand-ins, and spends no random numbers. Raises HostRoundTrip. `share` is the tape's."""
     state = torch.get_rng_state()
     try:

@@ -136,7 +136,7 @@ def _lowered(call: Call, rule: Rule, operands: list[Tensor], layouts: list[Layou
     function.__name__ = call.operator.name().removeprefix("aten::")
     kinds += [SEED] * 2 * rule.draws
     jitted = traced(function, operands, kinds)[0]
-    return Plan(jitted, taken, tuple(layouts), tuple(kinds))
+    return Plan(jitted, taken, tuple(layouts), tuple(kinds), rule.convolves)
 
 
 def traced(function: Callable[..., Any], operands: Sequence[Tensor], kinds: Sequence[str]) -> tuple[Any, Any]:

@@ -23,6 +23,7 @@ from sparkgap.engines.jax.views import Layout
 SEED = "uint32"
 """The kind of the numbers that seed a random operation, two for each."""
 _UNWRITTEN = -(2**62)
+Share = Callable[[Array, bool], Array]
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +37,8 @@ class Plan:
     """None stands for a result that is None."""
     numbers: tuple[str, ...] = ()
     """The dtype of each Python number that is an input."""
+    convolves: bool = False
+    """If so, its first result is computed with the channels last."""
 
     @functools.cached_property
     def forms(self) -> list[Form]:
@@ -146,13 +149,15 @@ def evaluate(
     nodes: Sequence[Any],
     inputs: Sequence[Array],
     numbers: Mapping[str, Sequence[Array]],
-    share: Callable[[Array], Array] | None = None,
+    share: Share | None = None,
 ) -> Callable[[int, Layout, int], Array]:
     """Trace the nodes with JAX. The function that is returned gives a view of the value at a place.
 
-    Each result that several nodes read passes through `share`.
+    Each result that several nodes read passes through `share`, which is also told if it is best kept with its channels
+    last. That holds for a convolution's, and for what is made of those without a change of view.
     """
     made: list[Array] = []
+    images: dict[int, Layout] = {}
 
     @functools.cache
     def read(place: int, layout: Layout, offset: int) -> Array:
@@ -165,9 +170,20 @@ def evaluate(
     readers = Counter(place for _, operands in calls for place in {operand[0] for operand in operands})
     for plan, operands in calls:
         given = [*starmap(read, operands), *(numbers[kind][next(supplies[kind])] for kind in plan.numbers)]
-        for result in plan.function(*given):
-            made.append(share(result) if share and readers[len(made)] > 1 else result)
+        sources = [layout for place, layout, _ in operands if images.get(place) == layout]
+        sources += filter(None, plan.results[: plan.convolves])
+        for result, layout in zip(plan.function(*given), filter(None, plan.results), strict=True):
+            place = len(made)
+            if sources and _is_like(layout, sources[0]):
+                images[place] = layout
+            made.append(share(result, place in images) if share and readers[place] > 1 else result)
     return read
+
+
+def _is_like(layout: Layout, image: Layout) -> bool:
+    """One in torch's `channels_last` is stored that way already."""
+    is_batch = len(layout.shape) == len(image.shape) and layout.shape[0] == image.shape[0]
+    return is_batch and layout.stored_shape == layout.shape
 
 
 @functools.lru_cache(maxsize=2**13)

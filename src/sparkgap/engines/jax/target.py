@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import numpy as jnp
 from jax.sharding import SingleDeviceSharding
 from torch import Tensor
 
@@ -58,12 +59,18 @@ class Target:
     def constrained(self, array: Array, sharding: Any) -> Array:
         return array
 
-    def shared(self, array: Array) -> Array:
-        """For a result that several operators read.
+    def shared(self, array: Array, is_image: bool = False) -> Array:
+        """For a result that several operators read. An image is kept as convolutions take it, with its channels last.
 
         The CPU backend would compute it again within each of them, and so too the chain of residuals that leads to it.
         """
-        return jax.lax.optimization_barrier(array) if self.is_plain_cpu and array.size > 1 else array
+        if not self.is_plain_cpu or array.size <= 1:
+            return array
+        if is_image:
+            return jnp.moveaxis(self.shared(jnp.moveaxis(array, 1, -1)), -1, 1)
+        # Given more than two dimensions, XLA orders them in a way of its own, and copies on both sides of the barrier.
+        rows = array.reshape(-1, array.shape[-1]) if array.ndim > 2 else array
+        return jax.lax.optimization_barrier(rows).reshape(array.shape)
 
     def staged(self, tensor: Tensor) -> Array:
         """What `put` or a launch takes for a host tensor, which is free to change afterwards."""

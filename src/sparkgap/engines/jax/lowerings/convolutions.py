@@ -11,7 +11,7 @@ from jax import numpy as jnp
 
 from sparkgap.engines.jax import target
 from sparkgap.engines.jax.arrays import Array
-from sparkgap.engines.jax.lowerings import taps
+from sparkgap.engines.jax.lowerings import patches, taps
 from sparkgap.engines.jax.lowerings.products import linear
 from sparkgap.engines.jax.lowerings.reductions import total
 from sparkgap.engines.jax.lowerings.table import each_of, is_floating, lowering, pulled_back
@@ -34,35 +34,8 @@ def _plain(x: Array, weight: Array, stride: Any, padding: Any, dilation: Any, gr
         window = taps.Window(weight.shape[2:], tuple(stride), tuple(dilation))
         return taps.convolve(x, filters, window, pairs, groups) if groups > 1 or len(spatial) == 3 else convolve()
     # The CPU backend's own convolutions are slow with a stride, with few channels, or with fewer positions than those.
-    x = jnp.pad(x, [(0, 0), *pairs, (0, 0)])
-    for dim in reversed(range(1, x.ndim - 1)):
-        x = _windows(x, dim, weight.shape[dim + 1], stride[dim - 1])
-    return linear(x.reshape(-1, x.shape[-1]), jnp.moveaxis(weight, 1, -1).reshape(len(weight), -1)).reshape(shape)
-
-
-@partial(jax.custom_vjp, nondiff_argnums=(1, 2, 3))
-def _windows(x: Array, dim: int, kernel: int, stride: int) -> Array:
-    """Put the values of each window along `dim` side by side, in the last dimension."""
-    span = (x.shape[dim] - kernel) // stride * stride + 1
-    return jnp.concatenate([lax.slice_in_dim(x, i, i + span, stride, dim) for i in range(kernel)], -1)
-
-
-def _windows_backward(dim: int, kernel: int, stride: int, x: Array, grad: Array) -> tuple[Array]:
-    """Positions are summed by their remainder of the stride and then interleaved, as padding between them is slow."""
-
-    def padded(part: Array, before: int, after: int) -> Array:
-        return lax.pad(
-            part, np.zeros((), x.dtype), [(before, after, 0) if d == dim else (0, 0, 0) for d in range(x.ndim)]
-        )
-
-    reach, parts = (kernel - 1) // stride, jnp.split(grad, kernel, -1)
-    shifted = [padded(part, i // stride, reach - i // stride) for i, part in enumerate(parts)]
-    phases = [sum(shifted[i + stride :: stride], shifted[i]) if i < kernel else 0 * shifted[0] for i in range(stride)]
-    joined = jnp.concatenate(phases, dim + 1).reshape(*x.shape[:dim], -1, *x.shape[dim + 1 :])
-    return (padded(joined, 0, x.shape[dim] - joined.shape[dim]),)
-
-
-_windows.defvjp(lambda x, *options: (_windows(x, *options), x), _windows_backward)
+    rows = patches.rows(x, tuple(map(patches.Axis, x.shape[1:-1], weight.shape[2:], stride, padding)))
+    return linear(rows, jnp.moveaxis(weight, 1, -1).reshape(len(weight), -1)).reshape(shape)
 
 
 def _convolved(shape: tuple[int, ...], x: Array, weight: Array, *options: Any) -> Array:
@@ -80,13 +53,13 @@ def _convolved(shape: tuple[int, ...], x: Array, weight: Array, *options: Any) -
     return jnp.moveaxis(pulled_back(plain, wide.shape, x), -1, 1)
 
 
-@lowering("convolution", needs_shape=True)
+@lowering("convolution", needs_shape=True, convolves=True)
 def _convolution(shape: tuple[int, ...], x: Array, weight: Array, bias: Array, *options: Any) -> Array:
     result = _convolved(shape, x, weight, *options)
     return result if bias is None else result + bias.reshape(-1, *[1] * (x.ndim - 2))
 
 
-@lowering("convolution_backward")
+@lowering("convolution_backward", convolves=True)
 def _convolution_backward(grad: Array, x: Array, weight: Array, _: Any, *options: Any) -> list[Array]:
     *options, wanted = options  # type: ignore[assignment]
     stride, padding, dilation, is_transposed, *others = options

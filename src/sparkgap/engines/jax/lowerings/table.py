@@ -38,6 +38,8 @@ class Rule(NamedTuple):
     """If so, it takes those of its operands, before the operator's arguments."""
     needs_dims: bool = False
     """If so, a 0-d operand comes as a vector of one element."""
+    convolves: bool = False
+    """If so, it computes its first result with the channels last."""
     takes_complex: bool = False
     takes_empty: bool = False
     changes: tuple[str, ...] = ()
