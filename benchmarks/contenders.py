@@ -89,7 +89,7 @@ def _with_program(workload: Workload, drive: Callable[[Callable[[], Any]], None]
 
     def compile_noting(where: Any, function: Any, forms: Any, origins: Any, *others: Any) -> Any:
         executable = compile_program(where, function, forms, origins, *others)
-        if len(others) == 3:  # Traced work names no weights.
+        if len(others) > 2:  # Traced work names no weights.
             origins_of[executable] = origins
         return executable
 

@@ -190,10 +190,10 @@ class Jax(OnXLA):
     def before_compiles(self, patch, look):
         from sparkgap.engines.jax.target import Target
 
-        def spy(target, function, forms, origins, donated, results, weights=None):
+        def spy(target, function, forms, origins, donated, results, weights=None, early=()):
             if weights is not None:
                 look(self._text(function, forms))
-            return stock(target, function, forms, origins, donated, results, weights)
+            return stock(target, function, forms, origins, donated, results, weights, early)
 
         stock = Target.compile
         patch.setattr(Target, "compile", spy)

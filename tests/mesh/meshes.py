@@ -60,5 +60,10 @@ def compiled_programs(monkeypatch):
     from sparkgap.engines.jax import cache
 
     found, stock = [], cache.compiled
-    monkeypatch.setattr(cache, "compiled", lambda *args: found.append(stock(*args)) or found[-1])
+
+    def compiled(*args):
+        found.extend(programs := stock(*args))
+        return programs
+
+    monkeypatch.setattr(cache, "compiled", compiled)
     return found

@@ -134,11 +134,14 @@ class ReplayEngine(Engine):
         """Trace `function` on stand-ins for `inputs`. Raises HostRoundTrip, if it can from the operator at fault."""
 
     @abstractmethod
-    def compile(self, function: TensorFunction, inputs: Sequence[Tensor], keep: Collection[int] = ()) -> TensorFunction:
+    def compile(
+        self, function: TensorFunction, inputs: Sequence[Tensor], keep: Collection[int] = (), early: int = 0
+    ) -> TensorFunction:
         """Compile `function` for tensors shaped like `inputs`, which are left as they are.
 
         Calling the result has the effect of calling `function`; it uploads host tensors that it is given. Inputs that
-        change in place donate their buffers, except at the positions in `keep`.
+        change in place donate their buffers, except at the positions in `keep`. The host is likely to wait for the
+        first `early` results, which an engine may have ready before the others.
         """
 
     @abstractmethod

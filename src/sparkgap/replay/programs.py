@@ -104,9 +104,16 @@ class _Fusion(NamedTuple):
 class Programs:
     """Compiles and runs programs. A method that raises Unreplayable has changed no tensor."""
 
-    def __init__(self, engine: ReplayEngine, forward_context: Context, watch: Watch, name: str = "") -> None:
-        """`name` is that of the step."""
-        self._name, self._watch = name, watch
+    def __init__(
+        self,
+        engine: ReplayEngine,
+        forward_context: Context,
+        watch: Watch,
+        name: str = "",
+        is_awaited: Callable[[Recording], bool] = lambda _: False,
+    ) -> None:
+        """`name` is that of the step. `is_awaited` is asked once for each of its programs that has a backward pass."""
+        self._name, self._watch, self._is_awaited = name, watch, is_awaited
         self._engine = engine
         self._forward_context = forward_context
         self._programs: dict[Hashable, TensorFunction | Unreplayable] = {}
@@ -182,9 +189,11 @@ class Programs:
             return Outcome(), []
         function = partial(self._step, graph, objective, ending)
         key: Any = (graph, objective, type(ending), ending)
+        early = 0
         if key not in self._programs:
             self._engine.pool(inputs, [inputs[position] for position in graph.statistics])
-        results: Any = self._run(key, function, [*inputs, *rest], keep=graph.batch_inputs)
+            early = len(slots) + 1 if objective and self._is_awaited(recording) else 0
+        results: Any = self._run(key, function, [*inputs, *rest], graph.batch_inputs, early)
         self._engine.fill_all(slots, results[: len(slots)])
         for slot in compress(slots, graph.slot_requires_grad):
             _WithoutHistory.apply(slot, _ANCHOR)
@@ -285,6 +294,7 @@ class Programs:
         function: TensorFunction,
         inputs: Sequence[Tensor],
         keep: Collection[int] = (),
+        early: int = 0,
         cause: str | None = None,
     ) -> Sequence[Tensor | None]:
         program = self._programs.get(key)
@@ -294,7 +304,7 @@ class Programs:
             self._engine.flush()
             try:
                 with self._watch.compiling(cause):
-                    program = self._engine.compile(function, inputs, keep)
+                    program = self._engine.compile(function, inputs, keep, early)
             except Uncompilable as error:
                 program = Unreplayable.by_compiler(error)
             self._programs[key] = program

@@ -17,7 +17,7 @@ from sparkgap.core import locations
 from sparkgap.core.trees import leaves, tensors_in
 from sparkgap.engines import traces
 from sparkgap.replay.capture import shapes
-from sparkgap.replay.capture.calls import Call, make_all, resolve
+from sparkgap.replay.capture.calls import Call, is_on_result, make_all, resolve
 from sparkgap.replay.capture.policy import Policy
 from sparkgap.replay.capture.recorder import Recorder, Recording
 from sparkgap.replay.churn import Churn
@@ -66,7 +66,7 @@ class Step:
         self._name = getattr(self._function, "__name__", name)
         self._parameters = list(inspect.signature(self._function).parameters)
         self._recorder = Recorder(owner, name, self._parameters, policy, session.engine, session.watch)
-        self._programs = Programs(session.engine, context, session.watch, self._name)
+        self._programs = Programs(session.engine, context, session.watch, self._name, self._is_awaited)
         self._shapes = shapes.Shapes()
         self._churn = Churn(self._report)
         self._batches = 0
@@ -131,6 +131,10 @@ class Step:
     def _intent(self, recording: Recording) -> Intent:
         """Raises Unreplayable."""
         return Intent()
+
+    def _is_awaited(self, recording: Recording) -> bool:
+        """Whether the host is likely to read the step's results before it launches the next."""
+        return any(is_on_result(c) or self._runs_on_host(c) for c in recording.calls if not is_metric(c.owner))
 
     def _launch(self, recording: Recording, intent: Intent) -> Outcome:
         """Check that the recording can be replayed, and launch it with the update, if one can join its program."""

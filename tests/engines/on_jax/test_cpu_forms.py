@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from harness import in_new_process
+from harness import assert_same, in_new_process
 from torch.nn import functional as F
 
 pytestmark = [pytest.mark.xla, pytest.mark.engine("jax")]
@@ -43,6 +43,57 @@ def test_a_convolution_with_fewer_positions_than_channels_is_a_product_on_the_cp
     result = F.conv2d(x.to(runtime.device), weight.to(runtime.device), padding=1)
     assert (" convolution(" in engine.text_of([result])) == (platform == "tpu")
     torch.testing.assert_close(result.cpu(), F.conv2d(x, weight, padding=1), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(18))
+def test_convolutions_as_products_of_patches(same_on_both, monkeypatch, seed):
+    monkeypatch.setattr("sparkgap.engines.lazy.unfolding.pays", lambda *_: True)
+    rng, rank, is_transposed = random.Random(seed), seed % 3 + 1, seed % 2 == 1
+    kernel, stride = ([rng.randint(1, 4) for _ in range(rank)] for _ in range(2))
+    options = {"stride": stride, "padding": [rng.randint(0, size // 2 if is_transposed else size) for size in kernel]}
+    if is_transposed:
+        options["output_padding"] = list(map(rng.randrange, stride))
+    sizes, channels = [size + rng.randint(1, 5) for size in kernel], [rng.randint(1, 3) for _ in range(2)]
+    convolve = getattr(F, f"conv{'_transpose' * is_transposed}{rank}d")
+    same_on_both(
+        lambda x, weight: convolve(x, weight / 8, **options),
+        *([2, channels[not is_transposed], *sizes], [*channels, *kernel]),
+    )
+
+
+@pytest.mark.parametrize("odd", [float("nan"), float("inf")])
+def test_what_is_no_number_reaches_its_own_windows_alone(runtime, odd):
+    """A place in the padding is read from the image, and then dropped."""
+
+    def results(device):
+        torch.manual_seed(0)
+        x, weight, grad = torch.randn(2, 8, 6, 6), torch.rand(8, 8, 3, 3), torch.randn(2, 8, 3, 3)
+        x[0, :, 0, 0] = x[1, :, -1, -1] = grad[0, :, 0, 0] = grad[1, :, -1, -1] = odd
+        x = x.to(device).requires_grad_()
+        result = F.conv2d(x, weight.to(device), stride=2, padding=1)
+        return result, torch.autograd.grad(result, x, grad.to(device))
+
+    assert_same(results(runtime.device), results("cpu"), 2e-5)
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_images_are_not_copied_into_another_order_between_convolutions(runtime, memory_format):
+    from sparkgap.engines.jax import cache
+
+    def total(x, weight):
+        for _ in range(3):
+            x = F.conv2d(x, weight, stride=2, padding=1)
+            x = x * x.sigmoid()
+            x = x + x.tanh()
+        return x.sum()
+
+    x, weight = torch.randn(3, 5, 56, 56), torch.randn(5, 5, 3, 3) / 4
+    result = total(x.to(runtime.device).contiguous(memory_format=memory_format), weight.to(runtime.device))
+    cache._in_memory.clear()
+    assert_same(result, total(x, weight), 1e-4)
+    ((program,),) = cache._in_memory.values()
+    assert " opt-barrier(" in program.as_text()
+    assert not re.search(r"f32\[3,5,(28,28|14,14|7,7)\]", program.as_text().partition("\nENTRY")[2])
 
 
 @pytest.mark.parametrize("rows", [0, 1, 5])
@@ -104,7 +155,7 @@ def test_a_result_with_several_readers_is_computed_once(runtime):
         x = x - x.amax(1, keepdim=True)
     cache._in_memory.clear()
     x.cpu()
-    (program,) = cache._in_memory.values()
+    ((program,),) = cache._in_memory.values()
     assert program.as_text().count(" subtract(") == 12
 
 
@@ -123,7 +174,7 @@ def test_passes_that_the_user_has_turned_off_stay_off(runtime, monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", "--xla_disable_hlo_passes=cse,algsimp --xla_dump_hlo_as_text=false")
     cache._in_memory.clear()
     torch.ones(7, 5).to(runtime.device).neg().neg().cpu()
-    (program,) = cache._in_memory.values()
+    ((program,),) = cache._in_memory.values()
     assert program.as_text().count(" negate(") == 2
 
 

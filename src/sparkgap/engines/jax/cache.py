@@ -10,6 +10,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -28,26 +29,29 @@ _LARGE_TEXT = 2**16
 
 compile_times: list[float] = []
 """The seconds that each compile of this process took."""
-_in_memory: LRUCache[str, Any] = LRUCache(512)
+_in_memory: LRUCache[str, list[Any]] = LRUCache(512)
 
 
-def compiled(lowered: Any, devices: Sequence[Any], options: Mapping[str, Any]) -> Any:
+def compiled(stages: Sequence[Any], devices: Sequence[Any], options: Mapping[str, Any]) -> list[Any]:
+    """The lowered stages of a program are compiled side by side, and count as one."""
     setting = [jaxlib.__version__, jax.__version__, devices[0].client.platform_version, devices, options]
     flags = [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")]
-    text = lowered.as_text()
-    digest = hashlib.sha256(repr((setting, flags, lowered.in_tree, text)).encode()).hexdigest()
+    text = "".join(stage.as_text() for stage in stages)
+    digest = hashlib.sha256(repr((setting, flags, [stage.in_tree for stage in stages], text)).encode()).hexdigest()
     if digest not in _in_memory:
         path = _path(digest, devices)
-        program = path and _load(path, devices)
-        if not program:
+        programs = _load(path, devices) if path else []
+        if not programs:
             started = time.perf_counter()
-            program = lowered.compile(dict(options))
+            with ThreadPoolExecutor() as threads:
+                others = [threads.submit(stage.compile, dict(options)) for stage in stages[1:]]
+                programs = [stages[0].compile(dict(options)), *(each.result() for each in others)]
             compile_times.append(time.perf_counter() - started)
             if path and compile_times[-1] > _WORTH_KEEPING_SECONDS:
-                _store(program, path)
+                _store(programs, path)
             if len(text) > _LARGE_TEXT:  # What the compiler has freed stays in its threads' heaps, which no run reuses.
                 trim_heap()
-        _in_memory[digest] = program
+        _in_memory[digest] = programs
     return _in_memory[digest]
 
 
@@ -62,18 +66,19 @@ def _path(digest: str, devices: Sequence[Any]) -> Path | None:
     return None
 
 
-def _load(path: Path, devices: Sequence[Any]) -> Any:
+def _load(path: Path, devices: Sequence[Any]) -> list[Any]:
     with suppress(Exception):  # An entry that is missing or damaged is compiled and written again.
         data = path.read_bytes()
         if hashlib.sha256(data[32:]).digest() == data[:32]:
             os.utime(path)
-            return serialize_executable.deserialize_and_load(*pickle.loads(data[32:]), devices[0].client, devices)
-    return None
+            load = serialize_executable.deserialize_and_load
+            return [load(*stage, devices[0].client, devices) for stage in pickle.loads(data[32:])]
+    return []
 
 
-def _store(program: Any, path: Path) -> None:
+def _store(programs: Sequence[Any], path: Path) -> None:
     try:
-        data = pickle.dumps(serialize_executable.serialize(program))
+        data = pickle.dumps(list(map(serialize_executable.serialize, programs)))
         with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
             file.write(hashlib.sha256(data).digest() + data)
         os.replace(file.name, path)

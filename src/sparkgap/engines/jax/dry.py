@@ -75,6 +75,7 @@ class _DryTarget(MeshTarget):
         donated: Collection[int],
         results: Sequence[Form],
         weights: Shapes | None = None,
+        early: Sequence[int] = (),
     ) -> Executable:
         given, wanted = self._shardings(forms, origins, results, weights)
         with arrays.settings():
@@ -132,7 +133,9 @@ class DryEngine(JaxMeshEngine):
     def combined(self, grads: Sequence[Tensor], parameters: Sequence[Tensor]) -> Sequence[Tensor]:
         return grads if self._target.with_values else super().combined(grads, parameters)
 
-    def compile(self, function: TensorFunction, inputs: Sequence[Tensor], keep: Collection[int] = ()) -> TensorFunction:
+    def compile(
+        self, function: TensorFunction, inputs: Sequence[Tensor], keep: Collection[int] = (), early: int = 0
+    ) -> TensorFunction:
         self.flush()
         program = super().compile(function, inputs, keep)
 

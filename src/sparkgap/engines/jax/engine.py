@@ -118,8 +118,10 @@ class JaxEngine(ReplayEngine):
     def rehearse(self, function: TensorFunction, inputs: Sequence[Tensor]) -> Rehearsal:
         return program.rehearse(function, inputs)
 
-    def compile(self, function: TensorFunction, inputs: Sequence[Tensor], keep: Collection[int] = ()) -> TensorFunction:
-        return program.Program(function, inputs, keep)
+    def compile(
+        self, function: TensorFunction, inputs: Sequence[Tensor], keep: Collection[int] = (), early: int = 0
+    ) -> TensorFunction:
+        return program.Program(function, inputs, keep, early)
 
     def arrangement(self) -> int:
         return rearranging.total()

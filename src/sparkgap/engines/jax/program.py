@@ -56,12 +56,15 @@ class Program:
     """Inputs that are members of pools when it is made are expected there at each call."""
 
     @in_turn
-    def __init__(self, function: TensorFunction, inputs: Sequence[Tensor], keep: Collection[int]) -> None:
+    def __init__(self, function: TensorFunction, inputs: Sequence[Tensor], keep: Collection[int], early: int) -> None:
         self._checked = bounds.Carrying(function)
         self._plan, self._mutated = capture(self._checked, inputs, target.current.shared)
         outputs = self._plan.results[len(self._mutated) :]
         self._count, self._outputs = len(outputs), [(place, layout) for place, layout in enumerate(outputs) if layout]
         self._keep = keep
+        # The last result has the checks of indices, which travel with any download.
+        awaited = {*range(early), self._count - 1} if early else ()
+        self._early = [position for position, (place, _) in enumerate(self._outputs) if place in awaited]
         self._from_host = [position for position, tensor in enumerate(inputs) if tensor.is_cpu]
         self._expect([None if each.is_cpu else _member(each) for each in inputs])
         if self._plan.forms:
@@ -176,7 +179,8 @@ class Program:
         forms += [tensors.form_of((len(plan.numbers),), torch.uint32, target.current.whole)] * bool(plan.numbers)
         donated = [origin for origin in origins if origin not in kept]
         weights = {tuple(tensor.shape) for tensor in inputs if tensor.requires_grad}
-        executable = target.current.compile(function, forms, origins, donated, results, weights)
+        early = [len(origins) + position for position in self._early]
+        executable = target.current.compile(function, forms, origins, donated, results, weights, early)
         return _Variant(
             executable, None if len(arguments) == len(stored) else arguments, [arguments[i] for i in origins]
         )

@@ -15,6 +15,7 @@ from sparkgap.cluster.spec import Spec
 from sparkgap.engines.base import DeviceLost
 from sparkgap.engines.jax import arrays, cache, merges, tensors
 from sparkgap.engines.jax.arrays import Array
+from sparkgap.engines.jax.stages import Stages
 from sparkgap.engines.jax.tensors import Form
 
 Shapes = Collection[tuple[int, ...]]
@@ -96,23 +97,33 @@ class Target:
         donated: Collection[int],
         results: Sequence[Form],
         weights: Shapes | None = None,
+        early: Sequence[int] = (),
     ) -> "Executable":
         """The first results take the place of the arguments at `origins`, and lie as they do.
 
         XLA gives the n-th donated buffer of a size to the n-th such result, so the donated ones lead, in order.
         `weights` has the shapes of those that a step trains, and is None for work that is traced.
+        `early` has the positions, in order, of the results that the host is likely to wait for.
         """
         given, wanted = self._shardings(forms, origins, results, weights)
         with arrays.settings():
-            lowered = traced(function, forms, given, wanted, donated).lower()
-            program = cache.compiled(lowered, self.devices, self._options(lowered))
-        shardings = [asked or self._plain(got) for asked, got in zip(wanted, program.output_shardings, strict=True)]
+            whole = traced(function, forms, given, wanted, donated)
+            if early and self.is_plain_cpu and not self.is_mesh and (stages := Stages(whole.jaxpr, early)).pay_off():
+                program, chosen = stages.launcher(*self._compiled(stages.lower(self.whole, donated))), wanted
+            else:
+                (single,) = self._compiled([whole.lower()])
+                program, chosen = single, single.output_shardings
+        shardings = [asked or self._plain(got) for asked, got in zip(wanted, chosen, strict=True)]
         strays = {i: sharding for i, sharding in enumerate(given) if sharding != forms[i].sharding}
         return Executable(self, program, strays, list(map(placed, results, shardings)))
 
-    def _options(self, lowered: Any) -> dict[str, Any]:
+    def _compiled(self, stages: Sequence[Any]) -> list[Any]:
+        return cache.compiled(stages, self.devices, self._options(stages))
+
+    def _options(self, stages: Sequence[Any]) -> dict[str, Any]:
         options: dict[str, Any] = _OPTIONS | (_CPU_OPTIONS if self.platform == "cpu" else {})
-        if self.platform == "cpu" and jax.__version_info__ >= (0, 11) and "stablehlo.fft" in lowered.as_text():
+        may_hang = self.platform == "cpu" and jax.__version_info__ >= (0, 11)
+        if may_hang and any("stablehlo.fft" in stage.as_text() for stage in stages):
             # It hangs once each thread of its pool is in an FFT. Other programs keep the option, which compiles faster.
             options["xla_cpu_multi_thread_eigen"] = False
         if self.is_plain_cpu:

@@ -72,7 +72,9 @@ class DryEngine(XLAEngine):
         spec = json.dumps(self.traced_specs[id(model)])
         return stablehlo_custom_call([tensor], PIN, [list(tensor.shape)], [tensor.dtype], backend_config=spec)
 
-    def compile(self, function: TensorFunction, inputs: Sequence[Tensor], keep: Collection[int] = ()) -> TensorFunction:
+    def compile(
+        self, function: TensorFunction, inputs: Sequence[Tensor], keep: Collection[int] = (), early: int = 0
+    ) -> TensorFunction:
         return _DryProgram(self, function, inputs, keep)
 
     def flush(self) -> None:

@@ -173,7 +173,9 @@ class XLAEngine(LazyDevice):
     def rehearse(self, function: TensorFunction, inputs: Sequence[Tensor]) -> Rehearsal:
         return program.rehearse(self, function, inputs)
 
-    def compile(self, function: TensorFunction, inputs: Sequence[Tensor], keep: Collection[int] = ()) -> TensorFunction:
+    def compile(
+        self, function: TensorFunction, inputs: Sequence[Tensor], keep: Collection[int] = (), early: int = 0
+    ) -> TensorFunction:
         return program.XLAProgram(self, function, inputs, keep)
 
     def recomputed(self, region: Callable[..., Sequence[Any]], *args: Any, **options: Any) -> Sequence[Any]:

@@ -80,7 +80,9 @@ class XLAMeshEngine(XLAEngine, MeshEngine):
         private.spmd.constrain(result, sharding)
         return result
 
-    def compile(self, function: TensorFunction, inputs: Sequence[Tensor], keep: Collection[int] = ()) -> TensorFunction:
+    def compile(
+        self, function: TensorFunction, inputs: Sequence[Tensor], keep: Collection[int] = (), early: int = 0
+    ) -> TensorFunction:
         if self._local_count == self._mesh.size():
             return MeshProgram(self, function, inputs, keep)
         of_weights = {tensor.shape for tensor in inputs if tensor.requires_grad}

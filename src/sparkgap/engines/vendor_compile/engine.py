@@ -47,7 +47,9 @@ class CompilingEngine(EagerEngine, ReplayEngine):
             traced = tracing.trace(function, inputs, self.device)
         return Rehearsal(traced.returned, traced.mutated)
 
-    def compile(self, function: TensorFunction, inputs: Sequence[Tensor], keep: Collection[int] = ()) -> TensorFunction:
+    def compile(
+        self, function: TensorFunction, inputs: Sequence[Tensor], keep: Collection[int] = (), early: int = 0
+    ) -> TensorFunction:
         program = Program(function, inputs, self.device, self._compiler)
 
         def launch(tensors: Sequence[Tensor]) -> Sequence[Tensor | None]:

@@ -42,6 +42,13 @@ def around_update(trainer: Trainer) -> Callable[..., Any] | None:
     return _override([trainer.precision_plugin], _stock_precision(trainer), ("optimizer_step",))
 
 
+def take_outputs(trainer: Trainer) -> bool:
+    """Whether code other than Lightning's own is handed the outputs of each training step."""
+    owners = [trainer.lightning_module, *trainer.callbacks]  # type: ignore[attr-defined]
+    homes = [getattr(owner.on_train_batch_end, "__module__", None) or "" for owner in owners]
+    return not all(home.startswith(f"{pytorch.__name__}.") for home in homes)
+
+
 def batch_transfer(trainer: Trainer) -> Callable[..., Any] | None:
     """Code that takes over the move of a batch to the device."""
     return _override([loaders.transfer_hook_owner(trainer)], LightningModule, ("transfer_batch_to_device",))

@@ -79,16 +79,23 @@ class ModuleStep(Step):
     def _perform_or_postpone(self, recording: Recording, loss: Tensor | None) -> None:
         """Waiting for values now would leave the host idle while the device works."""
         self._late_log.flush()  # The step before is logged while the device works on this one.
-        at_once = list(filter(keeps_or_shows, recording.calls))
-        others = list(filterfalse(keeps_or_shows, recording.calls)) if at_once else recording.calls
-        has_results = any(call.result is not None for call in others)
-        kept = leaves((recording.result, [(c.args, c.kwargs) for c in at_once])) if has_results else ()
-        if not others or not all(map(self._can_wait, others)) or any(type(each) in effects.RESULTS for each in kept):
+        at_once, later = self._by_urgency(recording)
+        if not later:
             self._perform(recording)
             return
         if at_once:
             self._perform(Recording(calls=at_once))
-        self._late_log.postpone(self._for_later(others, loss, self._late_log.flush))
+        self._late_log.postpone(self._for_later(later, loss, self._late_log.flush))
+
+    def _by_urgency(self, recording: Recording) -> tuple[list[Call], list[Call]]:
+        """The calls that are made at once, and those that can wait."""
+        at_once = list(filter(keeps_or_shows, recording.calls))
+        others = list(filterfalse(keeps_or_shows, recording.calls)) if at_once else recording.calls
+        has_results = any(call.result is not None for call in others)
+        kept = leaves((recording.result, [(c.args, c.kwargs) for c in at_once])) if has_results else ()
+        if not all(map(self._can_wait, others)) or any(type(each) in effects.RESULTS for each in kept):
+            return recording.calls, []
+        return at_once, others
 
     def _can_wait(self, call: Call) -> bool:
         if not self._is_log(call):

@@ -161,6 +161,11 @@ class TrainingStep(ModuleStep):
         limit, by_norm = trainer.gradient_clip_val, trainer.gradient_clip_algorithm in (None, "norm")
         return Intent(objective, optimizer, Clipping(by_norm, float(limit)) if limit and limit > 0 else None, adds)
 
+    def _is_awaited(self, recording: Recording) -> bool:
+        trainer, at_once = self._trainer, Recording(calls=self._by_urgency(recording)[0])
+        logs_each_step = bool(trainer.loggers) and trainer.log_every_n_steps == 1  # type: ignore[attr-defined]
+        return logs_each_step or hooks.take_outputs(trainer) or super()._is_awaited(at_once)
+
     def _clear_gradients_early(self) -> bool:
         """Do what the `zero_grad` after the step will. Returns whether `.grad` then holds what backward adds to."""
         trainer = self._trainer
