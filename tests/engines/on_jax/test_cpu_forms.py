@@ -102,6 +102,19 @@ def test_a_linear_layer_on_few_rows(same_on_both, rows, has_bias):
     same_on_both(lambda x, weight, *bias: F.linear(x, weight / 8, *bias), [rows, 96], [192, 96], *[[192]] * has_bias)
 
 
+@pytest.mark.parametrize("dtype", ["float64", "float32", "bfloat16", "float16", "int8", "uint8", "int32", "int64"])
+@pytest.mark.parametrize("batch", [(), (3,)])
+def test_products_that_are_large_enough_for_a_library_are_exact(runtime, dtype, batch):
+    torch.manual_seed(0)
+    a, b = (torch.randint(-9, 9, (*batch, *shape)).to(getattr(torch, dtype)) for shape in ((67, 130), (130, 45)))
+    if a.is_floating_point():
+        a[..., 0, 0], a[..., 1, 1], a[..., 2, :], b[..., 3, 3] = torch.nan, torch.inf, 0, -torch.inf
+    if a.itemsize >= 4:
+        a[..., 4, 4] = 2**19 + 1  # No narrower type holds it.
+    assert_same(a.to(runtime.device) @ b.to(runtime.device), a @ b)
+    assert_same(b.to(runtime.device).mT @ a.to(runtime.device).mT, b.mT @ a.mT)
+
+
 @pytest.mark.parametrize(("rows", "is_transposed"), [(5, True), (5, False), (200, True)])
 def test_few_rows_follow_a_transposed_weight_on_the_cpu_alone(engine, runtime, platform, rows, is_transposed):
     x, weight = torch.randn(rows, 192), torch.randn(192, 192)
@@ -199,5 +212,6 @@ def test_kernels_that_use_the_pool_of_threads_do_not_hang_side_by_side():
         faulthandler.dump_traceback_later(120, exit=True)
         for _ in range(10):
             sum(torch.fft.irfft2(torch.fft.rfft2(x * 2) * x[..., :129]).sum() for x in images).item()
+            sum((x[0] @ x[1]).sum() + (x @ x).sum() for x in images).item()
             sum(torch.linalg.solve_triangular(x / 256, x, upper=True, unitriangular=True).sum() for x in images).item()
     """)

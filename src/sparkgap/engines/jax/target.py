@@ -21,9 +21,10 @@ from sparkgap.engines.jax.tensors import Form
 Shapes = Collection[tuple[int, ...]]
 # With excess precision, XLA would drop a rounding to bfloat16 that the user asked for.
 _OPTIONS = {"xla_allow_excess_precision": False}
+_YNN_KERNELS = "xla_cpu_experimental_ynn_fusion_type"
 _CPU_OPTIONS = {
     "xla_cpu_enable_fast_min_max": False,  # It drops NaN in `max`, and so in relu and clipping.
-    "xla_cpu_experimental_ynn_fusion_type": "",  # Its fusions are slower than XLA's own loops.
+    _YNN_KERNELS: "",  # Its fusions are slower than XLA's own loops.
 }
 
 
@@ -127,6 +128,7 @@ class Target:
             # It hangs once each thread of its pool is in an FFT. Other programs keep the option, which compiles faster.
             options["xla_cpu_multi_thread_eigen"] = False
         if self.is_plain_cpu:
+            options[_YNN_KERNELS] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"  # These alone are faster than XLA's own.
             # That pass would take out the barriers of `shared` before fusion. The option replaces the user's flag.
             others = re.findall(r"--xla_disable_hlo_passes=['\"]?([\w,.-]+)", os.environ.get("XLA_FLAGS", ""))
             options["xla_disable_hlo_passes"] = ",".join([*others, "cse_barrier_expander"])
