@@ -14,14 +14,13 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Literal
 
+from sparkgap.engines import small
 from sparkgap.engines.jax.arrays import Array
 
 LEAST_WORK = 2**20
 """In elements that the second stage computes. With less, another launch costs more than it saves."""
 MOST_BYTES = 2**26
 """Of all that the second stage is given. With more, the device takes so long that the host's time does not count."""
-_SMALL = 4096
-"""In elements. Such values travel in one vector, as handing over an array costs more than copying them."""
 _VIEWS = {"broadcast_in_dim", "iota", "reshape", "slice", "squeeze", "transpose"}
 """The second stage takes a view again, where handing it over would make a copy."""
 
@@ -40,13 +39,12 @@ class Stages:
         self._program, self._positions = program, early
         self._early = [jaxpr.outvars[position] for position in early]
         self._late = [result for position, result in enumerate(jaxpr.outvars) if position not in early]
-        self._first = _leading_to(self._early, jaxpr.eqns, ())
+        self._first, _ = _leading_to(self._early, jaxpr.eqns, ())
         made = _results(equation for equation in self._first if equation.primitive.name not in _VIEWS)
-        self._second = _leading_to(self._late, jaxpr.eqns, set(made))
-        needed = {*_variables(self._late), *(each for equation in self._second for each in _variables(equation.invars))}
-        parcels: dict[Any, list[Any]] = {}
+        self._second, needed = _leading_to(self._late, jaxpr.eqns, set(made))
+        parcels: dict[Any, list[Any]] = {}  # The small values of a dtype travel in one vector.
         for variable in filter(needed.__contains__, made):
-            is_small = variable.aval.size <= _SMALL and isinstance(variable.aval.dtype, np.dtype)
+            is_small = variable.aval.size <= small.MAX_ELEMENTS and isinstance(variable.aval.dtype, np.dtype)
             parcels.setdefault(variable.aval.dtype if is_small else variable, []).append(variable)
         self._parcels = list(parcels.values())
         self._handed = [variable for parcel in self._parcels for variable in parcel]
@@ -104,13 +102,14 @@ def _results(equations: Iterable[Any]) -> list[Any]:
     return [variable for equation in equations for variable in equation.outvars]
 
 
-def _leading_to(results: Sequence[Any], equations: Sequence[Any], known: Collection[Any]) -> list[Any]:
+def _leading_to(results: Sequence[Any], equations: Sequence[Any], known: Collection[Any]) -> tuple[list[Any], set[Any]]:
+    """The equations that lead from what is known to the results, and the variables on the way."""
     needed, found = set(_variables(results)), []
     for equation in reversed(equations):
         if any(variable in needed and variable not in known for variable in equation.outvars):
             found.append(equation)
             needed.update(_variables(equation.invars))
-    return found[::-1]
+    return found[::-1], needed
 
 
 def _joined(parts: list[Array]) -> Array:
@@ -124,7 +123,7 @@ def _parts(parcel: Array, shapes: Sequence[tuple[int, ...]]) -> list[Array]:
     if len(shapes) == 1:
         return [parcel]
     sizes = list(map(math.prod, shapes))
-    # With offsets that XLA cannot see, layers that are alike share their kernels, which halves the time to compile.
+    # With offsets that XLA cannot see, layers that are alike share their kernels, and so compile sooner.
     starts = [lax.optimization_barrier(np.uint32(start)) for start in accumulate(sizes[:-1], initial=0)]
     parts = zip(starts, sizes, shapes, strict=True)
     return [lax.dynamic_slice(parcel, [start], [size]).reshape(shape) for start, size, shape in parts]

@@ -171,7 +171,8 @@ def evaluate(
     for plan, operands in calls:
         given = [*starmap(read, operands), *(numbers[kind][next(supplies[kind])] for kind in plan.numbers)]
         sources = [layout for place, layout, _ in operands if images.get(place) == layout]
-        sources += filter(None, plan.results[: plan.convolves])
+        if plan.convolves and (first := plan.results[0]):
+            sources.append(first)
         for result, layout in zip(plan.function(*given), filter(None, plan.results), strict=True):
             place = len(made)
             if sources and _is_like(layout, sources[0]):
