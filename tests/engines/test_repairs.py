@@ -52,6 +52,20 @@ def test_no_dimension_means_all(same_on_both, reduce, keepdim):
     same_on_both(partial(reduce, dim=(), keepdim=keepdim), [3, 4])
 
 
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int64, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("shape", [(1,), (40, 3), (2000,)])
+def test_both_extremes_are_found_on_the_device(runtime, dtype, shape):
+    def extremes(x):
+        return [*x.aminmax(), *x.aminmax(keepdim=True), *x.aminmax(dim=-1)]
+
+    x = torch.randint(1, 99, shape).to(dtype)
+    odd = [math.nan, -math.inf] if x.is_floating_point() else []
+    for each in (x, *(x.index_fill(0, torch.tensor(-1), value) for value in odd)):
+        found = [extreme.cpu() for extreme in extremes(each.to(DEVICE))]
+        torch.testing.assert_close(found, extremes(each), equal_nan=True, rtol=0, atol=0)
+    assert not runtime.new_cpu_operators()
+
+
 @pytest.mark.parametrize("p", [math.inf, -math.inf, 3])
 @pytest.mark.parametrize("options", [{}, {"dim": 1}, {"dim": -2, "keepdim": True}, {"dtype": torch.float64}])
 def test_norms(same_on_both, p, options):

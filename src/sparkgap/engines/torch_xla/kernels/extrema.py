@@ -28,6 +28,12 @@ def _extremum(neutral: float, stock: Stock, x: Tensor, dim: Sequence[int] = (), 
     return result.masked_fill((x == neutral).to(torch.int8).amin(dim, keepdim) == 1, neutral)
 
 
+def _both(_: Stock, x: Tensor, dim: int | None = None, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    """torch_xla leaves it to the host."""
+    dims = [] if dim is None else [dim]
+    return x.amin(dims, keepdim), x.amax(dims, keepdim)
+
+
 def _position(stock: Stock, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     """On the CPU the first NaN wins. torch_xla's passes over it."""
     found = stock(x, dim, keepdim)
@@ -94,6 +100,7 @@ BELOW_AUTOGRAD: dict[str, Callable[..., Any]] = {
     "clamp_max": lambda _, x, high: x.clamp(None, high),
     "amax": partial(_extremum, -math.inf),
     "amin": partial(_extremum, math.inf),
+    "aminmax": _both,
     "max": lambda _, x: x.amax(),
     "min": lambda _, x: x.amin(),
     **dict.fromkeys(("argmax", "argmin"), _position),
