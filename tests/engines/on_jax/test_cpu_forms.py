@@ -19,6 +19,16 @@ def platform(request, runtime, monkeypatch):
     return request.param
 
 
+def compiled_text(result):
+    """That of the program which computes a tensor."""
+    from sparkgap.engines.jax import cache
+
+    cache._in_memory.clear()
+    result.cpu()
+    ((program,),) = cache._in_memory.values()
+    return program.as_text()
+
+
 @pytest.mark.parametrize("length", [33, 40, 48, 64, 72, 1024, 1056])
 def test_long_rows(same_on_both, length):
     same_on_both(lambda x: x.softmax(-1) + x.log_softmax(-1) + F.layer_norm(x, [length]), [2, 3, length])
@@ -78,8 +88,6 @@ def test_what_is_no_number_reaches_its_own_windows_alone(runtime, odd):
 
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
 def test_images_are_not_copied_into_another_order_between_convolutions(runtime, memory_format):
-    from sparkgap.engines.jax import cache
-
     def total(x, weight):
         for _ in range(3):
             x = F.conv2d(x, weight, stride=2, padding=1)
@@ -89,11 +97,10 @@ def test_images_are_not_copied_into_another_order_between_convolutions(runtime, 
 
     x, weight = torch.randn(3, 5, 56, 56), torch.randn(5, 5, 3, 3) / 4
     result = total(x.to(runtime.device).contiguous(memory_format=memory_format), weight.to(runtime.device))
-    cache._in_memory.clear()
+    text = compiled_text(result)
     assert_same(result, total(x, weight), 1e-4)
-    ((program,),) = cache._in_memory.values()
-    assert " opt-barrier(" in program.as_text()
-    assert not re.search(r"f32\[3,5,(28,28|14,14|7,7)\]", program.as_text().partition("\nENTRY")[2])
+    assert " opt-barrier(" in text
+    assert not re.search(r"f32\[3,5,(28,28|14,14|7,7)\]", text.partition("\nENTRY")[2])
 
 
 @pytest.mark.parametrize("rows", [0, 1, 5])
@@ -161,15 +168,35 @@ def test_the_largest_are_those_that_a_stable_sort_puts_first(runtime, platform, 
 
 def test_a_result_with_several_readers_is_computed_once(runtime):
     """Left to itself, XLA makes 78 subtractions of these 12."""
-    from sparkgap.engines.jax import cache
-
     x = torch.randn(8, 8).to(runtime.device)
     for _ in range(12):
         x = x - x.amax(1, keepdim=True)
-    cache._in_memory.clear()
-    x.cpu()
-    ((program,),) = cache._in_memory.values()
-    assert program.as_text().count(" subtract(") == 12
+    assert compiled_text(x).count(" subtract(") == 12
+
+
+def test_a_shared_result_of_swapped_factors_is_stored_by_rows(runtime):
+    x, weight, bias = (torch.randn(shape).to(runtime.device) for shape in ([64, 256], [256, 256], [256]))
+    hidden = F.linear(x, weight, bias).relu()
+    text = compiled_text(F.linear(hidden, weight) + hidden)
+    assert re.findall(r"f32\[64,256\](\S+) opt-barrier\(", text) == ["{1,0}"]
+
+
+@pytest.mark.parametrize(("rows", "is_one_loop"), [(1024, True), (1025, False)])
+def test_a_loss_and_the_check_of_its_labels_are_one_loop_each_for_few_rows(runtime, rows, is_one_loop):
+    x, labels = torch.randn(rows, 5).to(runtime.device), torch.randint(5, (rows,)).to(runtime.device)
+    kernels = re.findall(r"%(\S+) = .* fusion\(", compiled_text(F.nll_loss(x, labels)).partition("\nENTRY")[2])
+    assert (sum("reduce" in name for name in kernels) == 2) == is_one_loop
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (1,), (33,), (1024,), (1025,), (3, 7, 5)])
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_the_sums_of_a_loss(runtime, platform, shape, reduction):
+    x, weight, labels = torch.randn(*shape[:1], 4, *shape[1:]), torch.rand(4), torch.randint(4, shape)
+    found, expected = (
+        F.nll_loss(x.to(device), labels.to(device), weight.to(device), ignore_index=2, reduction=reduction).cpu()
+        for device in (runtime.device, "cpu")
+    )
+    torch.testing.assert_close(found, expected, equal_nan=True, rtol=1e-5, atol=1e-4)
 
 
 def test_a_mesh_of_one_device_has_the_same_forms():
@@ -182,13 +209,9 @@ def test_a_mesh_of_one_device_has_the_same_forms():
 
 
 def test_passes_that_the_user_has_turned_off_stay_off(runtime, monkeypatch):
-    from sparkgap.engines.jax import cache
-
     monkeypatch.setenv("XLA_FLAGS", "--xla_disable_hlo_passes=cse,algsimp --xla_dump_hlo_as_text=false")
-    cache._in_memory.clear()
-    torch.ones(7, 5).to(runtime.device).neg().neg().cpu()
-    ((program,),) = cache._in_memory.values()
-    assert program.as_text().count(" negate(") == 2
+    result = torch.ones(7, 5).to(runtime.device).neg().neg()
+    assert compiled_text(result).count(" negate(") == 2
 
 
 @pytest.mark.parametrize("left", [True, False])

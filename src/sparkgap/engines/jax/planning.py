@@ -135,13 +135,18 @@ def _lowered(call: Call, rule: Rule, operands: list[Tensor], layouts: list[Layou
 
     function.__name__ = call.operator.name().removeprefix("aten::")
     kinds += [SEED] * 2 * rule.draws
-    jitted = traced(function, operands, kinds)[0]
+    jitted = traced(function, operands, kinds, inline=torch.Tag.pointwise in call.operator.tags)[0]
     return Plan(jitted, taken, tuple(layouts), tuple(kinds), rule.convolves)
 
 
-def traced(function: Callable[..., Any], operands: Sequence[Tensor], kinds: Sequence[str]) -> tuple[Any, Any]:
-    """Trace once for all calls in all programs. Also returns the shapes and dtypes of the results."""
-    jitted = jax.jit(function)
+def traced(
+    function: Callable[..., Any], operands: Sequence[Tensor], kinds: Sequence[str], inline: bool = False
+) -> tuple[Any, Any]:
+    """Trace once for all calls in all programs. Also returns the shapes and dtypes of the results.
+
+    With `inline`, a short function is lowered sooner, but the program and its profile lose the function's name.
+    """
+    jitted = jax.jit(function, inline=inline)
     given = [jax.ShapeDtypeStruct(tuple(each.shape), numpy_dtype(each.dtype)) for each in operands]
     with arrays.settings():
         return jitted, jitted.eval_shape(*given, *(jax.ShapeDtypeStruct((), kind) for kind in kinds))

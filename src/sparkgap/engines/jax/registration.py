@@ -55,11 +55,13 @@ def register() -> tuple[torch.library.Library, ...]:
     native = [torch_operators.named(name) for name in torch_operators.with_kernel("CPU")]
     native += map(torch_operators.named, _NOT_FOR_ALL_DEVICES)
     computing = {each: functools.partial(_dispatch, each) for each in (*native, *RULES, *DECOMPOSITIONS)}
-    for operator, kernel in (computing | memory.kernels()).items():
+    others = {operator: in_turn(kernel) for operator, kernel in memory.kernels().items()}
+    for operator, kernel in (computing | others).items():
         if operator in DECOMPOSITIONS or operator.name().removeprefix("aten::") not in composite:
-            library.impl(operator, in_turn(kernel), KEY)
+            library.impl(operator, kernel, KEY)
     return everything, library
 
 
+@in_turn
 def _dispatch(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
     return operators.kernel_of(operator)(*args, **kwargs)

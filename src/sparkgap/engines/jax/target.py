@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import numpy as jnp
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.sharding import SingleDeviceSharding
 from torch import Tensor
 
@@ -26,6 +27,7 @@ _CPU_OPTIONS = {
     "xla_cpu_enable_fast_min_max": False,  # It drops NaN in `max`, and so in relu and clipping.
     _YNN_KERNELS: "",  # Its fusions are slower than XLA's own loops.
 }
+_BY_ROWS = Layout(major_to_minor=(0, 1))
 
 
 class Target:
@@ -70,8 +72,8 @@ class Target:
             return array
         if is_image:
             return jnp.moveaxis(self.shared(jnp.moveaxis(array, 1, -1)), -1, 1)
-        # Given more than two dimensions, XLA orders them in a way of its own, and copies on both sides of the barrier.
-        rows = array.reshape(-1, array.shape[-1]) if array.ndim > 2 else array
+        # Left to itself, XLA orders the dimensions in a way of its own, and copies on both sides of the barrier.
+        rows = array if array.ndim == 1 else with_layout_constraint(array.reshape(-1, array.shape[-1]), _BY_ROWS)
         return jax.lax.optimization_barrier(rows).reshape(array.shape)
 
     def staged(self, tensor: Tensor) -> Array:

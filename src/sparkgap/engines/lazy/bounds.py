@@ -235,7 +235,7 @@ def _record(limit: Limit, use: _Use) -> None:
     indices = use.indices.long()
     if use.ignored is not None:
         indices = indices.masked_fill(indices == use.ignored, 0)
-    extremes = torch.stack([indices.min(), indices.max()])
+    extremes = torch.stack(indices.aminmax())
     if not extremes.is_cpu:
         add(Check([limit], extremes))
     elif problem := _problem(limit, *extremes.tolist()):

@@ -10,6 +10,7 @@ import numpy as np
 from jax import numpy as jnp
 
 from sparkgap.engines.jax.arrays import Array
+from sparkgap.engines.jax.lowerings.reductions import together
 from sparkgap.engines.jax.lowerings.table import is_floating, lowering, table
 from sparkgap.engines.jax.views import Layout
 
@@ -169,7 +170,8 @@ def _negative_likelihood(x: Array, labels: Array, weight: Array, reduction: int,
     losses = -jnp.where(is_label, x * weights, 0).sum(min(1, x.ndim - 1))
     if reduction == 0 and x.ndim > 1:
         return losses, 0
-    return (losses.sum() / weights.sum() if reduction == 1 else losses.sum()), weights.sum()
+    loss, weight = together([jnp.add, jnp.add], [losses, weights.reshape(losses.shape)])
+    return loss / weight if reduction == 1 else loss, weight
 
 
 def _likelihood_backward(

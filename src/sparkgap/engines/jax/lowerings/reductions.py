@@ -1,6 +1,7 @@
 """Operators that combine or order the elements along dimensions."""
 
 import math
+from collections.abc import Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -16,6 +17,9 @@ from sparkgap.engines.jax.lowerings.table import is_floating, lowering, table
 _FEW_ROWS = 32
 _MAX_STRETCHES = 32
 """The time to compile grows with their number."""
+_ONE_LOOP = 1024
+"""A longer sum that is taken in order would lose precision."""
+_REDUCTIONS: dict[Any, Any] = {jnp.add: jnp.sum, jnp.minimum: jnp.min, jnp.maximum: jnp.max}
 
 
 def axes(x: Array, dims: Any) -> tuple[int, ...]:
@@ -43,7 +47,26 @@ def along(combine: Any, x: Array, dims: Any) -> Array:
             (each for each in (32, 16, 24, 8) if length % each == 0 and length <= each * _MAX_STRETCHES), length
         )
         x = reduce(combine, [lax.slice_in_dim(x, start, start + width, axis=-1) for start in range(0, length, width)])
-    return (jnp.sum if combine is jnp.add else jnp.max)(x, chosen, keepdims=True)
+    return _REDUCTIONS[combine](x, chosen, keepdims=True)
+
+
+def together(combiners: Sequence[Any], operands: Sequence[Array]) -> Sequence[Array]:
+    """Reduce each of several arrays of one shape to a number, with `jnp.add`, `jnp.minimum` or `jnp.maximum`."""
+    pairs = list(zip(combiners, operands, strict=True))
+    if not (target.current.is_plain_cpu and 0 < operands[0].size <= _ONE_LOOP):
+        return [_REDUCTIONS[combine](x) for combine, x in pairs]
+    # That backend makes one kernel of this, and up to three of each reduction by itself.
+    starts = [np.zeros((), x.dtype) if combine is jnp.add else x.ravel()[0] for combine, x in pairs]
+    return lax.reduce(
+        list(operands),
+        starts,
+        lambda ones, others: [combine(a, b) for combine, a, b in zip(combiners, ones, others, strict=True)],
+        range(operands[0].ndim),
+    )
+
+
+def _extremes(x: Array, dim: int | None, keepdim: bool) -> Sequence[Array]:
+    return together([jnp.minimum, jnp.maximum], [x, x]) if dim is None else (x.min(dim), x.max(dim))
 
 
 def _mean(x: Array, dims: Any = None, keepdim: bool = False) -> Array:
@@ -156,7 +179,7 @@ table(
     {
         "amax max.default": lambda x, dims=None, keepdim=False: x.max(axes(x, dims)),
         "amin min.default": lambda x, dims=None, keepdim=False: x.min(axes(x, dims)),
-        "aminmax": lambda x, dim, keepdim: (x.min(dim), x.max(dim)),
+        "aminmax": _extremes,
         "max.dim": lambda x, dim, keepdim: (x.max(dim), x.argmax(dim)),
         "min.dim": lambda x, dim, keepdim: (x.min(dim), x.argmin(dim)),
         "argmax": partial(_position, jnp.argmax),
