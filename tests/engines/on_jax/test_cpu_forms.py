@@ -199,6 +199,11 @@ def test_the_sums_of_a_loss(runtime, platform, shape, reduction):
     torch.testing.assert_close(found, expected, equal_nan=True, rtol=1e-5, atol=1e-4)
 
 
+def test_a_sum_of_many_equal_losses_does_not_drift(runtime):
+    x, labels = torch.full((1000, 2), -0.1), torch.zeros(1000, dtype=torch.int64)
+    assert F.nll_loss(x.to(runtime.device), labels.to(runtime.device)).item() == pytest.approx(0.1, rel=1e-6)
+
+
 def test_a_mesh_of_one_device_has_the_same_forms():
     import jax
 

@@ -18,7 +18,7 @@ _FEW_ROWS = 32
 _MAX_STRETCHES = 32
 """The time to compile grows with their number."""
 _ONE_LOOP = 1024
-"""A longer sum that is taken in order would lose precision."""
+"""In elements. A longer reduction is faster in parts."""
 _REDUCTIONS: dict[Any, Any] = {jnp.add: jnp.sum, jnp.minimum: jnp.min, jnp.maximum: jnp.max}
 
 
@@ -51,18 +51,18 @@ def along(combine: Any, x: Array, dims: Any) -> Array:
 
 
 def together(combiners: Sequence[Any], operands: Sequence[Array]) -> Sequence[Array]:
-    """Reduce each of several arrays of one shape to a number, with `jnp.add`, `jnp.minimum` or `jnp.maximum`."""
+    """Reduce arrays of one shape to a number each, with `jnp.minimum`, `jnp.maximum` or `jnp.add` of floats."""
     pairs = list(zip(combiners, operands, strict=True))
     if not (target.current.is_plain_cpu and 0 < operands[0].size <= _ONE_LOOP):
         return [_REDUCTIONS[combine](x) for combine, x in pairs]
     # That backend makes one kernel of this, and up to three of each reduction by itself.
-    starts = [np.zeros((), x.dtype) if combine is jnp.add else x.ravel()[0] for combine, x in pairs]
-    return lax.reduce(
-        list(operands),
-        starts,
+    found = lax.reduce(
+        [x.astype(np.float64) if combine is jnp.add else x for combine, x in pairs],  # A sum in order would drift.
+        [np.float64(0) if combine is jnp.add else x.ravel()[0] for combine, x in pairs],
         lambda ones, others: [combine(a, b) for combine, a, b in zip(combiners, ones, others, strict=True)],
         range(operands[0].ndim),
     )
+    return [result.astype(x.dtype) for result, x in zip(found, operands, strict=True)]
 
 
 def _extremes(x: Array, dim: int | None, keepdim: bool) -> Sequence[Array]:
