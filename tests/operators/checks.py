@@ -70,6 +70,12 @@ def _download(runtime, results):
             values[index] = value if is_true else f"{value.dtype}{list(value.shape)} posing as {claimed.shape}"
 
 
+def _lacks_kernel(error):
+    """oneDNN has some kernels for bfloat16 only on a processor with AVX-512."""
+    is_torchs = isinstance(error, NotImplementedError) and "BFloat16" in str(error)
+    return is_torchs or "could not create a primitive descriptor" in str(error)
+
+
 def _judge(name, case, form, expected, actual):
     @functools.cache
     def wide(shaken=0):
@@ -86,7 +92,7 @@ def _judge(name, case, form, expected, actual):
         is_explained = "aten::" in text and f"{os.path.dirname(__file__)}{os.sep}" in text
         return ("refused", text) if is_explained else ("wrong", f"unexplained {text}")
     if expected.error:
-        if not (coarsest and "BFloat16" in str(expected.error) and isinstance(expected.error, NotImplementedError)):
+        if not (coarsest and _lacks_kernel(expected.error)):
             return "wrong", f"no error, where the CPU says: {str(expected.error).splitlines()[0][:120]}"
         # A device may have a bfloat16 kernel that the CPU lacks.
         if not wide():
